@@ -1,0 +1,1 @@
+"""The frozen values that recipes, plugins and schedulers exchange."""

@@ -1,0 +1,235 @@
+"""The job: a recipe with its target and the command line laid over it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Literal
+
+import attrs
+
+from trainctl.model.fields import (
+    Duration,
+    LocalPath,
+    between,
+    exactly_one,
+    inside_code,
+    item_name,
+    matching,
+    option,
+    positive,
+    variable_name,
+)
+from trainctl.model.items import Step
+
+MAX_NODES = 16384
+
+
+def _subfolder(value: str) -> None:
+    inside_code(value)
+    if value.strip("./") == "":
+        raise ValueError("must name a folder inside the code, not the code itself")
+
+
+@attrs.frozen(kw_only=True)
+class Expand:
+    """Text in which `${NAME}` is filled in for each worker."""
+
+    expand: str = option(help="`${NAME}` is filled in per worker, and `$$` is `$`.")
+
+
+@attrs.frozen(kw_only=True)
+class EnvEdit:
+    """A variable made from others, or from its own value on the node."""
+
+    prepend: str | None = option(None, help="Put in front of the node's value, with a colon.")
+    append: str | None = option(None, help="Put after the node's value, with a colon.")
+    expand: str | None = option(None, help="`${NAME}` is filled in per worker, and `$$` is `$`.")
+    origin: str = ""
+
+    def __attrs_post_init__(self) -> None:
+        exactly_one(self, "prepend", "append", "expand")
+
+
+@attrs.frozen(kw_only=True)
+class Activate:
+    """A Python environment on the nodes."""
+
+    venv: LocalPath | None = option(None, help="A virtual environment's folder.")
+    conda: str | None = option(None, help="A conda environment's name or folder.")
+
+    def __attrs_post_init__(self) -> None:
+        exactly_one(self, "venv", "conda")
+
+
+@attrs.frozen(kw_only=True)
+class Source:
+    """A tree of files."""
+
+    path: LocalPath | None = option(None, help="A folder, as git sees it.", shorthand=True)
+    git: str | None = option(None, help="A repository, fetched with your own git and credentials.")
+    ref: str | None = option(None, help="The branch, tag or commit of `git`.")
+
+    def __attrs_post_init__(self) -> None:
+        if self.path and self.git:
+            raise ValueError("has both path and git; set one of them to null")
+        if self.ref and not self.git:
+            raise ValueError("has ref without git; a path is taken as it is on disk")
+
+
+@attrs.frozen(kw_only=True)
+class Overlay(Source):
+    """A further tree, laid over the code."""
+
+    to: str = option(".", help="Where it goes in the code.", check=inside_code)
+
+    def __attrs_post_init__(self) -> None:
+        Source.__attrs_post_init__(self)
+        exactly_one(self, "path", "git")
+
+
+@attrs.frozen(kw_only=True)
+class Code(Source):
+    """What is sent to the nodes."""
+
+    overlay: tuple[Overlay, ...] = option((), help="Further trees, by `git` or `path`.")
+    cwd: str = option(".", help="The working directory of steps and workers.", check=inside_code)
+    pythonpath: tuple[str, ...] = option(
+        (), help="Folders put in front of the image's `PYTHONPATH`.", check=inside_code
+    )
+    verify_imports: tuple[str, ...] = option(
+        (),
+        help="Modules that must resolve inside the synced code.",
+        check=matching(r"\w+(\.\w+)*", "a module's name"),
+    )
+
+
+@attrs.frozen(kw_only=True)
+class Secret:
+    """A variable whose value is kept out of everything that is stored or shown."""
+
+    name: str = option(help="The variable.", check=variable_name, shorthand=True)
+    optional: bool = option(False, help="Run without it if it is not set.")
+    file: LocalPath | None = option(None, help="Read it from this file of the submitter's.")
+    secret: str | None = option(None, help="Take it from this existing Kubernetes Secret.")
+    key: str | None = option(None, help="Its key in `secret`; by default the variable's name.")
+
+    def __attrs_post_init__(self) -> None:
+        if self.file and self.secret:
+            raise ValueError("has both file and secret; keep one")
+        if self.key and not self.secret:
+            raise ValueError("has key without secret")
+
+
+@attrs.frozen(kw_only=True)
+class Stop:
+    """How workers are stopped."""
+
+    signal: str = option(
+        "TERM",
+        help="What workers get on cancel, preemption, the time limit and another's failure.",
+        check=matching(r"(SIG)?(TERM|INT|HUP|QUIT|USR1|USR2)", "TERM, INT, HUP, QUIT, USR1 or USR2"),
+    )
+    grace: Duration = option(Duration(120), help="How long they have before KILL.")
+
+
+@attrs.frozen(kw_only=True)
+class Profile:
+    """A profiler around some workers."""
+
+    tool: Literal["nsys"] = option("nsys", help="The profiler.", shorthand=True)
+    ranks: tuple[int, ...] = option((0,), help="The ranks to profile.", check=between(0, 2**31))
+    args: tuple[str, ...] | None = option(None, help="The profiler's arguments, in place of ours.")
+
+
+@attrs.frozen(kw_only=True)
+class Monitor:
+    """Ready-made services."""
+
+    tensorboard: str | None = option(
+        None, help="Serve this folder of the output folder from node 0; `.` is all of it."
+    )
+    tensorboard_port: int = option(6006, help="TensorBoard's port.", check=between(1, 65535))
+    gpus: Duration | None = option(
+        None, help="Record each node's GPU use this often, among the artifacts.", check=positive
+    )
+
+
+@attrs.frozen(kw_only=True)
+class Job:
+    """What to run."""
+
+    run: str | tuple[str | Expand, ...] = option(
+        help="An exact argv, or a bash script run once per worker."
+    )
+    name: str = option(
+        "job",
+        help="Names the job and its output folder; by default the recipe's folder.",
+        check=matching(r"(?!\.\.?$)[^/\x00-\x1f]{1,100}", "1 to 100 characters, with no slash"),
+    )
+    nodes: int = option(1, help="How many nodes.", check=between(1, MAX_NODES))
+    procs_per_node: int | None = option(
+        None, help="Workers a node; by default one per accelerator, else 1.", check=between(1, 1024)
+    )
+    image: str | None = option(
+        None,
+        help="The container image. `local` does not use it.",
+        check=matching(r"[^-\x00-\x1f][^\x00-\x1f]*", "an image's name or path"),
+    )
+    activate: Activate | None = option(None, help="A Python environment, entered before `setup`.")
+    code: Code | None = option(
+        None, help="By default the recipe's folder; `none` runs the image's own code."
+    )
+    env: Mapping[str, str | EnvEdit] = option(
+        {}, help="Variables, exactly as typed. They win over all others.", check=variable_name
+    )
+    secrets: tuple[Secret, ...] = option(
+        (), help="From where the target says, else from the submitter's environment."
+    )
+    mounts: tuple[str, ...] = option(
+        (), help="Storage that the target binds, at `$TRAINCTL_MOUNT_<NAME>`.", check=item_name
+    )
+    persist: tuple[str, ...] = option(
+        (), help="Folders of the working directory that are links into the output folder.",
+        check=_subfolder,
+    )
+    output_root: str | None = option(None, help="A mount or path that holds the output folders.")
+    output_dir: str | None = option(
+        None, help="The output folder itself: a path, or a mount's name and a path in it."
+    )
+    labels: Mapping[str, str] = option({}, help="Labels for the scheduler's objects.")
+    setup: tuple[Step, ...] = option((), help="Steps that install dependencies.")
+    compile: tuple[Step, ...] = option((), help="Steps that finish before any worker starts.")
+    services: tuple[Step, ...] = option((), help="Run beside the workers and stopped with them.")
+    finalize: tuple[Step, ...] = option((), help="Steps run after the workers, however they end.")
+    launcher: Literal["direct", "torchrun", "none"] = option(
+        "direct", help="What starts the workers; `none` is one process a node."
+    )
+    profile: Profile | None = option(None, help="Profile some ranks.")
+    monitor: Monitor = option(Monitor(), help="TensorBoard and GPU monitoring.")
+    time_limit: Duration | None = option(
+        None, help="Running time of each allocation; queueing does not count.", check=positive
+    )
+    restarts: int = option(
+        0, help="Restarts in place, after a worker fails or hangs.", check=between(0, 10000)
+    )
+    requeues: int = option(
+        3, help="Restarts by the scheduler, after a node is lost or preempted.",
+        check=between(0, 10000),
+    )
+    hang_timeout: Duration | None = option(
+        None, help="No output from any worker for this long is a hang.", check=positive
+    )
+    start_timeout: Duration = option(
+        Duration(1800), help="How long to wait for late nodes.", check=positive
+    )
+    node_timeout: Duration = option(
+        Duration(300), help="A node that is silent for this long is lost.", check=positive
+    )
+    stop: Stop = option(Stop(), help="How workers are stopped.")
+    plugins: tuple[str, ...] = option((), help="Further plugins whose hooks apply.")
+    skip: tuple[str, ...] = option((), help="Names of plugin steps and wrappers to leave out.")
+
+    def __attrs_post_init__(self) -> None:
+        program = self.run if isinstance(self.run, str) else next(iter(self.run), "")
+        if isinstance(program, str) and not program.strip():
+            raise ValueError("run is empty; give the command to run")

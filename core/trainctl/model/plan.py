@@ -1,0 +1,109 @@
+"""The context that hooks see, and the Plan made from their answers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import attrs
+
+from trainctl.model.items import EnvVar, Label, Mount, Piece, Rule, Step, Wrapper
+from trainctl.model.job import Expand, Job
+from trainctl.model.machine import Machine, Options
+from trainctl.model.status import RunInfo
+
+if TYPE_CHECKING:
+    from trainctl.snapshot import Blob, Snapshot
+
+P = TypeVar("P", bound=Piece)
+
+PHASES = ("setup_network", "sync_code", "install_dependencies", "compile", "finalize")
+
+
+@attrs.frozen(kw_only=True)
+class Site:
+    """What a scheduler knows of the place where a job will run."""
+
+    storage: str | None = None
+    """A lasting folder that all nodes share, as they see it. Outputs and caches go under it."""
+    scratch: str = "/tmp"
+    """Holds the output folder when nothing lasts."""
+    shared_environment: bool = False
+    """The nodes use one Python environment, so they take turns to install into it."""
+    gpus_per_node: int | None = None
+    facts: Mapping[str, Any] = attrs.Factory(dict)
+    """Whatever else was discovered, for `render` and for hooks."""
+
+
+@attrs.frozen(kw_only=True)
+class Context:
+    """The argument of every planning and phase hook."""
+
+    run_id: str
+    job: Job
+    backend: str
+    target: str | None
+    scheduler: str
+    family: str
+    machine: Machine
+    options: Options
+    site: Site
+    procs_per_node: int
+    command: tuple[str | Expand, ...]
+    """Each worker's argv, with the arguments after `--`."""
+    mounts: tuple[Mount, ...]
+    output_dir: str
+    output_lasts: bool
+
+    @property
+    def world_size(self) -> int:
+        return self.job.nodes * self.procs_per_node
+
+
+@attrs.frozen(kw_only=True)
+class Plan(Context):
+    """Everything about a run, before anything is sent. It holds no secret's value."""
+
+    created: float
+    plugins: tuple[str, ...]
+    steps: Mapping[str, tuple[Step, ...]]
+    services: tuple[Step, ...]
+    wrappers: tuple[Wrapper, ...]
+    env: tuple[EnvVar, ...]
+    user_env: tuple[EnvVar, ...]
+    labels: tuple[Label, ...]
+    pieces: tuple[Piece, ...]
+    rules: tuple[Rule, ...]
+    warnings: tuple[str, ...]
+    command_origin: str
+    agent: Blob
+    """The agent's zipapp."""
+    code: Snapshot | None
+    """None with `code: none`. An offline plan leaves out what it would have to fetch."""
+
+    @property
+    def blobs(self) -> tuple[Blob, ...]:
+        """The files that the nodes must find in the agent's `--blobs` folder, by digest."""
+        return (self.agent, *(self.code.packs if self.code else ()))
+
+    @property
+    def info(self) -> RunInfo:
+        return RunInfo(
+            id=self.run_id,
+            name=self.job.name,
+            backend=self.backend,
+            scheduler=self.scheduler,
+            target=self.target,
+            nodes=self.job.nodes,
+            output_dir=self.output_dir,
+            created=self.created,
+        )
+
+    def pieces_of(self, kind: type[P]) -> tuple[P, ...]:
+        return tuple(piece for piece in self.pieces if isinstance(piece, kind))
+
+    def to_json(self) -> str:
+        """The file that the agent is given as `--plan`."""
+        from trainctl.planning.payload import agent_plan
+
+        return agent_plan(self)

@@ -1,0 +1,73 @@
+"""What is known of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar
+
+import attrs
+
+from trainctl.model.items import FailureKind
+
+T = TypeVar("T")
+
+State = Literal["pending", "running", "succeeded", "failed", "cancelled"]
+Event = Mapping[str, Any]
+
+
+def from_json(kind: type[T], data: Mapping[str, Any]) -> T:
+    """Fields that this release does not know are passed over."""
+    names = attrs.fields_dict(kind)  # type: ignore[arg-type]
+    return kind(**{name: value for name, value in data.items() if name in names})
+
+
+@attrs.frozen(kw_only=True)
+class RunInfo:
+    """What identifies a run. A scheduler may store it with the job, for `Scheduler.find`."""
+
+    id: str
+    name: str
+    backend: str
+    scheduler: str
+    target: str | None
+    nodes: int
+    output_dir: str
+    created: float
+
+    def to_json(self) -> dict[str, Any]:
+        return attrs.asdict(self)
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any]) -> RunInfo:
+        return from_json(RunInfo, data)
+
+
+@attrs.frozen(kw_only=True)
+class Failure:
+    """The first cause of a failed run."""
+
+    kind: FailureKind
+    message: str
+    node: int | None = None
+    rank: int | None = None
+    step: str | None = None
+    evidence: str = ""
+    advice: str = ""
+    exit_code: int = 125
+
+
+@attrs.frozen(kw_only=True)
+class Status(RunInfo):
+    """A run's state, as `status --json` prints it."""
+
+    state: State
+    exit_code: int | None = None
+    attempts: int = 0
+    failure: Failure | None = None
+    reason: str = ""
+    """Why a pending run waits, or the phase of a running one."""
+    ended: float | None = None
+
+    @property
+    def done(self) -> bool:
+        return self.state not in ("pending", "running")

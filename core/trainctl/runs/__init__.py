@@ -1,0 +1,1 @@
+"""Runs after submission: their records, state, logs and reports."""

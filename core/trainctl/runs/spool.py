@@ -1,0 +1,152 @@
+"""Reading the folder to which agents write their logs and events."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from trainctl.agent.spool import EVENT_TAG, STAMP_LENGTH
+from trainctl.model.status import Event
+
+_NAME = re.compile(r"node(\d+)-(\d+)(?:-attempt(\d+)\.log|\.events)")
+_EVENT = re.compile(rb"^.{%d}%s(.*)$" % (STAMP_LENGTH, re.escape(EVENT_TAG)), re.MULTILINE)
+_READ_BUDGET = 16 << 20
+# Above the longest line that an agent writes, so that every read makes progress.
+_SMALLEST_READ = 256 << 10
+
+
+class SpoolFiles(Protocol):
+    """A spool folder, here or on another machine."""
+
+    def sizes(self) -> Mapping[str, int]:
+        """Each file's size by name; empty while the folder does not exist."""
+
+    def read(self, ranges: Mapping[str, tuple[int, int]]) -> Mapping[str, bytes]:
+        """For each name, the bytes at (offset, length)."""
+
+
+class SpoolFolder:
+    """`SpoolFiles` on this machine."""
+
+    def __init__(self, path: str | Path) -> None:
+        self._path = Path(path)
+
+    def sizes(self) -> Mapping[str, int]:
+        try:
+            with os.scandir(self._path) as entries:
+                return {e.name: e.stat().st_size for e in entries if _NAME.fullmatch(e.name)}
+        except FileNotFoundError:
+            return {}
+
+    def read(self, ranges: Mapping[str, tuple[int, int]]) -> Mapping[str, bytes]:
+        chunks = {}
+        for name, (offset, length) in ranges.items():
+            with open(self._path / name, "rb") as file:
+                file.seek(offset)
+                chunks[name] = file.read(length)
+        return chunks
+
+
+class SpoolReader:
+    """A `LogReader` over a spool folder. A read that raises loses and repeats nothing."""
+
+    def __init__(self, files: SpoolFiles, nodes: Sequence[int] | None = None) -> None:
+        self._files = files
+        self._nodes = None if nodes is None else set(nodes)
+        self._offsets: dict[str, int] = {}
+
+    def poll(self) -> bytes:
+        return self._read(self._files.sizes())
+
+    def drain(self) -> Iterator[bytes]:
+        sizes = self._files.sizes()
+        while chunk := self._read(sizes):
+            yield chunk
+
+    def close(self) -> None:
+        """It holds nothing open."""
+
+    def _read(self, sizes: Mapping[str, int]) -> bytes:
+        unread = {
+            name: (offset, sizes[name] - offset)
+            for name in self._logs_in_order(sizes)
+            if sizes[name] > (offset := self._offsets.get(name, 0))
+        }
+        if not unread:
+            return b""
+        share = max(_READ_BUDGET // len(unread), _SMALLEST_READ)
+        read = self._files.read({n: (at, min(size, share)) for n, (at, size) in unread.items()})
+        chunks = {name: _whole_lines(read.get(name, b"")) for name in unread}
+        # Where a file was cut short, the others' later lines wait for the next read.
+        ends = [_last_stamp(c) for name, c in chunks.items() if c and unread[name][1] > share]
+        if ends and len(chunks) > 1:
+            chunks = {name: _up_to(chunk, min(ends)) for name, chunk in chunks.items()}
+        for name, chunk in chunks.items():
+            self._offsets[name] = unread[name][0] + len(chunk)
+        return _merge([chunk for chunk in chunks.values() if chunk])
+
+    def _logs_in_order(self, sizes: Mapping[str, int]) -> list[str]:
+        logs = [
+            (int(match[2]), int(match[3]), name)
+            for name in sizes
+            if (match := _NAME.fullmatch(name))
+            and match[3]
+            and (self._nodes is None or int(match[1]) in self._nodes)
+        ]
+        return [name for *_, name in sorted(logs)]
+
+
+def _whole_lines(data: bytes) -> bytes:
+    return data[: data.rfind(b"\n") + 1]
+
+
+def _last_stamp(chunk: bytes) -> bytes:
+    start = chunk.rfind(b"\n", 0, -1) + 1
+    return chunk[start : start + STAMP_LENGTH]
+
+
+def _up_to(chunk: bytes, stamp: bytes) -> bytes:
+    end = len(chunk)
+    while end:
+        start = chunk.rfind(b"\n", 0, end - 1) + 1
+        if chunk[start : start + STAMP_LENGTH] <= stamp:
+            break
+        end = start
+    return chunk[:end]
+
+
+def _merge(chunks: list[bytes]) -> bytes:
+    if len(chunks) < 2:
+        return b"".join(chunks)
+    import heapq
+
+    # Agents stamp each batch of lines alike, so whole batches are merged, not single lines.
+    batch = re.compile(rb"([^\n]{0,%d})[^\n]*\n(?:\1[^\n]*\n)*" % STAMP_LENGTH)
+    batches = heapq.merge(*(batch.finditer(chunk) for chunk in chunks), key=lambda m: m[1])
+    return b"".join(match[0] for match in batches)
+
+
+def parse_events(lines: bytes) -> list[Event]:
+    """The events among lines of a log, an events file or a verdict file."""
+    events = []
+    for text in _EVENT.findall(lines) if EVENT_TAG in lines else ():
+        try:
+            events.append(json.loads(text))
+        except ValueError:  # torn by a full disk or a crash
+            continue
+    return events
+
+
+def read_events(files: SpoolFiles) -> list[Event]:
+    """Every node's events, oldest first."""
+    wanted = {
+        name: (0, size)
+        for name, size in files.sizes().items()
+        if size and name.endswith(".events")
+    }
+    events = parse_events(b"\n".join(files.read(wanted).values())) if wanted else []
+    return sorted(events, key=lambda event: event["time"])

@@ -1,0 +1,129 @@
+"""The scheduler protocol: get one agent running on each node, and say what became of them.
+
+docs/plugins.md gives the agent's command line and exit codes.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Literal, Protocol
+
+import attrs
+
+from trainctl.errors import UsageError
+from trainctl.model.job import Job
+from trainctl.model.machine import Machine, Options
+from trainctl.model.plan import Plan, Site
+from trainctl.model.status import Event, Failure, RunInfo
+
+Ref = Mapping[str, Any]
+"""JSON that finds a job again. It is stored in the run's record, so it holds no secret."""
+
+Progress = Callable[[str, int, int], None]
+"""Called with what is being sent, the bytes done and the bytes in all."""
+
+AGENT_PYTHON_FLAGS = ("-I", "-S", "-X", "utf8")
+
+
+@attrs.frozen(kw_only=True)
+class Request:
+    """What `submit` will send."""
+
+    text: str
+    """What `trainctl render` prints."""
+    ref: Ref
+    """Recorded before `submit`, so that the job of a client killed half way can be found."""
+    data: Any = None
+    warnings: tuple[str, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class Observation:
+    """The scheduler's view of a job. A run succeeds only by a verdict among `events`."""
+
+    state: Literal["pending", "running", "ended"]
+    """`ended` means that nothing of the job runs, and nothing will be requeued."""
+    reason: str = ""
+    events: Sequence[Event] = ()
+    """The agents' events that are at hand: once ended, at least the verdict if there is one."""
+    requeues: int = 0
+    cancelled: bool = False
+    failure: Failure | None = None
+    """A cause that the agents cannot know: an image, a lost node, the time limit, memory."""
+
+
+@attrs.frozen
+class Finding:
+    """One line of `trainctl doctor`."""
+
+    name: str
+    level: Literal["ok", "warning", "error"]
+    detail: str = ""
+
+
+class LogReader(Protocol):
+    """Gives each line of the agents' logs once, whole and in the spool's format."""
+
+    def poll(self) -> bytes:
+        """The lines that are new, without waiting for any."""
+
+    def drain(self) -> Iterator[bytes]:
+        """Every line written so far that has not been given."""
+
+    def close(self) -> None: ...
+
+
+class Scheduler(ABC):
+    """Methods raise TrainctlError, or UnreachableError where asking again may work."""
+
+    name: ClassVar[str]
+    family: ClassVar[str]
+    """Schedulers of one family understand the same `Piece` classes."""
+    options: ClassVar[type | None] = None
+    plugins: ClassVar[tuple[str, ...]] = ()
+    """Plugins whose hooks apply, besides the one that registers it."""
+    poll_interval: ClassVar[float] = 2.0
+    """Seconds between calls of `observe`. They are closer together once a verdict is logged."""
+    stops_on_interrupt: ClassVar[bool] = False
+    """Ctrl-C cancels the run instead of leaving it."""
+
+    @abstractmethod
+    def site(self, job: Job, machine: Machine, options: Options, *, offline: bool) -> Site:
+        """Describe the place. Offline, contact nothing and use marked placeholders."""
+
+    @abstractmethod
+    def render(self, plan: Plan) -> Request:
+        """Pure. Raises UsageError for a plan that this scheduler cannot run."""
+
+    @abstractmethod
+    def submit(
+        self, plan: Plan, request: Request, secrets: Mapping[str, str], progress: Progress
+    ) -> Ref:
+        """Stage `plan.blobs`, store `secrets` (the run's token is one) and start the job.
+
+        If it raises, no job may be left behind.
+        """
+
+    @abstractmethod
+    def observe(self, ref: Ref) -> Observation: ...
+
+    @abstractmethod
+    def logs(self, ref: Ref, nodes: Sequence[int] | None, *, follow: bool) -> LogReader:
+        """With `nodes` None: all of them, or when following a large job, those that matter."""
+
+    @abstractmethod
+    def cancel(self, ref: Ref, *, force: bool) -> None:
+        """Ask the job to stop. Workers get their grace unless `force` is set."""
+
+    def exec(self, ref: Ref, node: int, command: Sequence[str], *, tty: bool) -> int:
+        """Run a command on a node, on this process's standard streams; give its exit code."""
+        raise UsageError(f"the {self.name} scheduler does not support exec")
+
+    def doctor(self, plan: Plan) -> Iterable[Finding]:
+        """Check that the plan could run, and submit nothing."""
+        return ()
+
+    def find(self, options: Options) -> Iterable[tuple[RunInfo, Ref]]:
+        """The runs that the cluster knows, for a machine that has no record of them."""
+        return ()
