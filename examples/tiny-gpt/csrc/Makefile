@@ -1,0 +1,4 @@
+CFLAGS ?= -O2 -Wall -Wextra
+
+sample_order.so: sample_order.c
+	$(CC) $(CFLAGS) -shared -fPIC -o $@ $<
