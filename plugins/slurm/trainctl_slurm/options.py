@@ -1,0 +1,186 @@
+"""What users and other plugins can say about a Slurm job."""
+
+from __future__ import annotations
+
+import re
+from typing import ClassVar, Literal
+
+import attrs
+
+from trainctl import Piece, option
+
+_SET_BY_TRAINCTL = {
+    "--nodes": "set `nodes` in the recipe",
+    "--ntasks": "each node runs one agent; set `procs_per_node` in the recipe",
+    "--ntasks-per-node": "each node runs one agent; set `procs_per_node` in the recipe",
+    "--output": "read the output with `trainctl logs`",
+    "--error": "read the output with `trainctl logs`",
+    "--chdir": "set the option `chdir`",
+    "--export": "set the option `pass_env`, or `env` in the recipe",
+    "--signal": "set `stop` in the recipe",
+    "--no-requeue": "set `requeues: 0` in the recipe",
+    "--kill-on-bad-exit": "the agents stop the other nodes, and give them their grace",
+    "--array": "submit one run for each element",
+    "--clusters": "set the option `ssh` to that cluster's login host",
+    "--wrap": "set `run` in the recipe",
+    "--wait": "`trainctl run` follows the job",
+    "--test-only": "use `trainctl doctor`",
+}
+_SHORT_FLAGS = {
+    "-a": "--array",
+    "-c": "--cpus-per-task",
+    "-D": "--chdir",
+    "-e": "--error",
+    "-G": "--gpus",
+    "-K": "--kill-on-bad-exit",
+    "-M": "--clusters",
+    "-N": "--nodes",
+    "-n": "--ntasks",
+    "-o": "--output",
+    "-s": "--oversubscribe",
+    "-t": "--time",
+    "-W": "--wait",
+}
+
+
+def flag_of(argument: str) -> str:
+    """The long name of the Slurm flag that an argument sets."""
+    return _SHORT_FLAGS.get(argument[:2]) or re.split(r"[= ]", argument)[0]
+
+
+def _one_line(value: str) -> None:
+    if not value or re.search(r"[\x00-\x1f\x7f]", value):
+        raise ValueError(f"{value!r} must be one line of text, and not empty")
+
+
+def _at_least_one(value: int) -> None:
+    if value < 1:
+        raise ValueError(f"must be 1 or more, not {value}")
+
+
+def _raw_argument(value: str) -> None:
+    _one_line(value)
+    flag = flag_of(value)
+    if flag in _SET_BY_TRAINCTL:
+        raise ValueError(f"cannot hold {flag}: {_SET_BY_TRAINCTL[flag]}")
+    if re.match(r"-[\w-]+ ", value):
+        raise ValueError(f"{value!r} is two arguments; write --flag=value, or two items")
+
+
+def _destination(value: str) -> None:
+    if not re.fullmatch(r"[^-\s]\S*", value):
+        raise ValueError(f"{value!r} must be HOST or USER@HOST; flags go in `ssh_args`")
+
+
+def _memory(value: str) -> None:
+    if not re.fullmatch(r"0|\d+[KMGT]B?", value, re.IGNORECASE):
+        raise ValueError(f"{value!r} must be a size such as 500G, or 0 for all of the node's")
+
+
+def _variable(value: str) -> None:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", value):
+        raise ValueError(f"{value!r} must be a variable's name")
+    if value.startswith(("SLURM_", "SBATCH_", "SRUN_")):
+        raise ValueError(f"{value} would change the job; use an option or `sbatch_args`")
+
+
+def _bind(value: str) -> None:
+    _one_line(value)
+    if not re.fullmatch(r"/[^:]*(:/[^:]*)?(:r[ow])?", value):
+        raise ValueError(f"{value!r} must be /SOURCE[:/TARGET][:ro]")
+
+
+def _text(help: str) -> str | None:
+    return option(None, help=help, check=_one_line)  # type: ignore[no-any-return]
+
+
+@attrs.frozen(kw_only=True)
+class SlurmOptions:
+    """Options of the `slurm` scheduler."""
+
+    ssh: str | None = option(
+        None, help="Submit through this login host, named as for `ssh`.", check=_destination
+    )
+    ssh_args: tuple[str, ...] = option(
+        (), help="Further arguments of `ssh`, such as `[-F, FILE]`.", check=_one_line
+    )
+    workdir: str | None = _text(
+        "A folder that the login host and all nodes share; `~` and `${USER}` are filled in there. "
+        "By default `slurm` in the state folder."
+    )
+    partition: str | None = _text("The partition, or several with commas.")
+    account: str | None = _text("The account to charge.")
+    qos: str | None = _text("The quality of service.")
+    reservation: str | None = _text("A reservation to run in.")
+    constraint: str | None = _text("Features that the nodes must have.")
+    nodelist: str | None = _text("Nodes to use, such as `gpu[01-04]`.")
+    exclude: str | None = _text("Nodes to avoid.")
+    dependency: str | None = _text("Jobs to wait for, such as `afterok:1234`.")
+    segment: int | None = option(
+        None, help="Nodes in each block of a block topology (`--segment`).", check=_at_least_one
+    )
+    gpu_type: str | None = _text("Slurm's name for the type of GPU, such as `h100`.")
+    gres: str | None = _text("Generic resources of each node, such as `gpu:h100:8,nvme:1`.")
+    cpus_per_node: int | None = option(
+        None,
+        help="CPUs on each node; by default the share that goes with the GPUs, or else all.",
+        check=_at_least_one,
+    )
+    memory: str | None = option(
+        None, help="Memory on each node, such as `500G`; `0` is all of it.", check=_memory
+    )
+    exclusive: bool | None = option(
+        None, help="Take whole nodes; by default, when the job gets all of their CPUs."
+    )
+    requeue_on_time_limit: bool = option(
+        False, help="At the time limit, stop the workers and requeue, within `requeues`."
+    )
+    modules: tuple[str, ...] = option((), help="Environment modules to load.", check=_one_line)
+    pass_env: tuple[str, ...] = option(
+        (), help="Variables of the submitter's that the job gets, where set.", check=_variable
+    )
+    python: str = option(
+        "python3", help="Runs the agent, on the node or in the image: 3.8+.", check=_one_line
+    )
+    node_setup: str | None = option(
+        None, help="A bash script run on each node before the agent, such as a registry login."
+    )
+    node_workdir: str | None = _text(
+        "A folder on each node's own disk to unpack the code in; by default under `workdir`."
+    )
+    chdir: str | None = _text(
+        "Where a job with `code: none` starts; by default where it was submitted, or as the "
+        "container runtime chooses."
+    )
+    container: Literal["pyxis", "apptainer", "docker", "none"] | None = option(
+        None, help="What runs `image`; by default `apptainer` for `.sif` and `pyxis` for `.sqsh`."
+    )
+    mounts: tuple[str, ...] = option(
+        (), help="Further folders for the container, each `SOURCE[:TARGET][:ro]`.", check=_bind
+    )
+    container_args: tuple[str, ...] = option(
+        (), help="Further arguments of `apptainer exec` or `docker run`.", check=_one_line
+    )
+    sbatch_args: tuple[str, ...] = option(
+        (), help="Further arguments of `sbatch`. They win over the options.", check=_raw_argument
+    )
+    srun_args: tuple[str, ...] = option(
+        (), help="Further arguments of `srun`, pyxis's among them.", check=_raw_argument
+    )
+
+
+@attrs.frozen(kw_only=True)
+class SlurmPiece(Piece):
+    """What a plugin or a machine adds to a Slurm job. The user's own arguments come later."""
+
+    family: ClassVar[str] = "slurm"
+
+    sbatch_args: tuple[str, ...] = ()
+    srun_args: tuple[str, ...] = ()
+    srun_args_if_exists: tuple[tuple[str, str], ...] = ()
+    """Pairs of a path and an argument that srun gets only if the batch host has that path."""
+    mounts: tuple[str, ...] = ()
+    """Folders for the container, each `SOURCE[:TARGET][:ro]`."""
+    docker_args: tuple[str, ...] = ()
+    node_setup: str = ""
+    """A bash script run on each node before the agent, and before Docker or Apptainer starts."""
