@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from trainctl.agent.spool import EVENT_TAG, STAMP_LENGTH
+from trainctl.agent.logformat import EVENT_TAG, STAMP_LENGTH
 from trainctl.model.status import Event
 
 _NAME = re.compile(r"node(\d+)-(\d+)(?:-attempt(\d+)\.log|\.events)")

@@ -99,6 +99,9 @@ class Controller:
                 delay = self._reconcile(self._api, item) if wanted else None
                 self._failures.pop(key, None)
             except Exception as error:
+                if "because it is being terminated" in str(error):
+                    self._failures.pop(key, None)
+                    continue  # the object is about to go with its namespace
                 failures = self._failures[key] = self._failures.get(key, 0) + 1
                 delay = min(0.05 * 2 ** min(failures, 10), 10)
                 log.warning(

@@ -33,6 +33,17 @@ def dialect_of(crd):
     return next(dialect for dialect, field in OVERRIDE_FIELDS.items() if field in fields)
 
 
+def serves_schema(api, dialect):
+    """The API server takes up changed CRDs in order, seconds later. The TrainJob's is the last."""
+    probe = {"apiVersion": TRAINJOB.api_version, "kind": TRAINJOB.name, "metadata": {"name": "probe"},
+        "spec": {"runtimeRef": {"name": "torch-distributed"}, OVERRIDE_FIELDS[dialect]: []}}
+    try:
+        api.request("POST", f"{TRAINJOB.path('default')}?dryRun=All&fieldValidation=Strict", probe)
+    except ApiError as error:
+        return error.code == 403  # past the schema, and refused for want of the runtime
+    return True
+
+
 class Trainer:
     def __init__(self, api, image, announcement):
         self._image, self._announcement = image, announcement
@@ -74,10 +85,8 @@ class Trainer:
     def _install(self, api, crd):
         """Make what the manifests of this release would: the stock runtime and the version."""
         self.dialect = dialect_of(crd)
-        runtimes = api.get(CRD, None, "clustertrainingruntimes.trainer.kubeflow.org")
-        # The lab applies that CRD before the TrainJob's, but it is served a moment later.
-        if not condition(dig(runtimes, "status"), "Established"):
-            return 0.1
+        if not serves_schema(api, self.dialect):
+            return 0.2
         api.apply(stock_runtime(self.dialect, self._image))
         publish_version(api, self.dialect)
         self._announcement.write_text(self.dialect)

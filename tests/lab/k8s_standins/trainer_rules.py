@@ -87,7 +87,7 @@ def check_trainjob(dialect, api, review):
 def check_torch(dialect, trainer, torch, jobs):
     processes = trainer.get("numProcPerNode")
     if isinstance(processes, str) and processes not in ("auto", "cpu", "gpu"):
-        yield "spec.trainer.numProcPerNode: must have an int value or [auto cpu gpu]"
+        yield "numProcPerNode: must have an int value or [auto cpu gpu]"
     reserved = [
         entry["name"] for entry in trainer.get("env", []) if entry["name"] in TORCH_VARIABLES
     ]
