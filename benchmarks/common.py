@@ -14,7 +14,7 @@ from pathlib import Path
 
 import attrs
 
-from trainctl.testing.sandbox import Sandbox
+from trainctl.testing import Sandbox
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(sys.executable).parent

@@ -81,7 +81,9 @@ variable_name = matching(r"[A-Za-z_][A-Za-z0-9_]*", "letters, digits and _, with
 item_name = matching(r"[A-Za-z0-9][\w.-]{0,62}", "up to 63 letters, digits, dots, - and _")
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-_WITH_UNIT = r"(\d+(?:\.\d+)?)\s*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?)\s*"
+_WITH_UNIT = (
+    r"(\d+(?:\.\d+)?)\s*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?)\s*"
+)
 
 
 def parse_duration(text: str) -> Duration:

@@ -42,7 +42,8 @@ class Step:
     scope: Literal["node", "once"] = option("node", help="Every node, or node 0 alone.")
     timeout: Duration | None = option(None, help="Fail the step after this long.", check=positive)
     inputs: tuple[str, ...] = option(
-        (), help="Files, folders or globs that decide the outputs; enables caching.",
+        (),
+        help="Files, folders or globs that decide the outputs; enables caching.",
         check=inside_code,
     )
     outputs: tuple[str, ...] = option(

@@ -127,7 +127,9 @@ class Stop:
     signal: str = option(
         "TERM",
         help="What workers get on cancel, preemption, the time limit and another's failure.",
-        check=matching(r"(SIG)?(TERM|INT|HUP|QUIT|USR1|USR2)", "TERM, INT, HUP, QUIT, USR1 or USR2"),
+        check=matching(
+            r"(SIG)?(TERM|INT|HUP|QUIT|USR1|USR2)", "TERM, INT, HUP, QUIT, USR1 or USR2"
+        ),
     )
     grace: Duration = option(Duration(120), help="How long they have before KILL.")
 
@@ -189,7 +191,8 @@ class Job:
         (), help="Storage that the target binds, at `$TRAINCTL_MOUNT_<NAME>`.", check=item_name
     )
     persist: tuple[str, ...] = option(
-        (), help="Folders of the working directory that are links into the output folder.",
+        (),
+        help="Folders of the working directory that are links into the output folder.",
         check=_subfolder,
     )
     output_root: str | None = option(None, help="A mount or path that holds the output folders.")
@@ -213,7 +216,8 @@ class Job:
         0, help="Restarts in place, after a worker fails or hangs.", check=between(0, 10000)
     )
     requeues: int = option(
-        3, help="Restarts by the scheduler, after a node is lost or preempted.",
+        3,
+        help="Restarts by the scheduler, after a node is lost or preempted.",
         check=between(0, 10000),
     )
     hang_timeout: Duration | None = option(
