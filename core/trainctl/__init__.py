@@ -1,33 +1,131 @@
 """Run one training recipe on a laptop, Slurm or Kubernetes. These names are the public API."""
 
-from trainctl.errors import TrainctlError, UnreachableError, UsageError
-from trainctl.home import state_home
-from trainctl.hookspecs import hookimpl
-from trainctl.model.fields import Duration, LocalPath, option
-from trainctl.model.items import EnvVar, Label, Mount, Piece, Problem, Rule, Step, Wrapper
-from trainctl.model.job import Expand, Job
-from trainctl.model.machine import Backend, Devices, Machine, Options, nvidia_gpus
-from trainctl.model.plan import Context, Plan, Site
-from trainctl.model.status import Event, Failure, RunInfo, Status
-from trainctl.runs.spool import SpoolFiles, SpoolFolder, SpoolReader, parse_events, read_events
-from trainctl.scheduler import (
-    AGENT_PYTHON_FLAGS,
-    Finding,
-    LogReader,
-    Observation,
-    Progress,
-    Ref,
-    Request,
-    Scheduler,
-)
-from trainctl.snapshot import Blob
-from trainctl.templating import render_template
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from trainctl.api import (
+        LogLine,
+        Recipe,
+        Run,
+        find_run,
+        list_runs,
+        load_recipe,
+        plan,
+        render,
+        submit,
+    )
+    from trainctl.errors import TrainctlError, UnreachableError, UsageError
+    from trainctl.home import state_home
+    from trainctl.hookspecs import hookimpl
+    from trainctl.model.fields import Duration, LocalPath, option
+    from trainctl.model.items import EnvVar, Label, Mount, Piece, Problem, Rule, Step, Wrapper
+    from trainctl.model.job import Expand, Job
+    from trainctl.model.machine import Backend, Devices, Machine, Options, nvidia_gpus
+    from trainctl.model.plan import Context, Plan, Site
+    from trainctl.model.status import Event, Failure, RunInfo, Status
+    from trainctl.registry import Registry
+    from trainctl.runs.spool import SpoolFiles, SpoolFolder, SpoolReader, parse_events, read_events
+    from trainctl.scheduler import (
+        AGENT_PYTHON_FLAGS,
+        Finding,
+        LogReader,
+        Observation,
+        Progress,
+        Ref,
+        Request,
+        Scheduler,
+    )
+    from trainctl.snapshot import Blob
+    from trainctl.templating import render_template
 
 __all__ = [
-    "AGENT_PYTHON_FLAGS", "Backend", "Blob", "Context", "Devices", "Duration", "EnvVar", "Event",
-    "Expand", "Failure", "Finding", "Job", "Label", "LocalPath", "LogReader", "Machine", "Mount",
-    "Observation", "Options", "Piece", "Plan", "Problem", "Progress", "Ref", "Request", "Rule",
-    "RunInfo", "Scheduler", "Site", "SpoolFiles", "SpoolFolder", "SpoolReader", "Status", "Step",
-    "TrainctlError", "UnreachableError", "UsageError", "Wrapper", "hookimpl", "nvidia_gpus",
-    "option", "parse_events", "read_events", "render_template", "state_home",
+    "AGENT_PYTHON_FLAGS",
+    "Backend",
+    "Blob",
+    "Context",
+    "Devices",
+    "Duration",
+    "EnvVar",
+    "Event",
+    "Expand",
+    "Failure",
+    "Finding",
+    "Job",
+    "Label",
+    "LocalPath",
+    "LogLine",
+    "LogReader",
+    "Machine",
+    "Mount",
+    "Observation",
+    "Options",
+    "Piece",
+    "Plan",
+    "Problem",
+    "Progress",
+    "Recipe",
+    "Ref",
+    "Registry",
+    "Request",
+    "Rule",
+    "Run",
+    "RunInfo",
+    "Scheduler",
+    "Site",
+    "SpoolFiles",
+    "SpoolFolder",
+    "SpoolReader",
+    "Status",
+    "Step",
+    "TrainctlError",
+    "UnreachableError",
+    "UsageError",
+    "Wrapper",
+    "find_run",
+    "hookimpl",
+    "list_runs",
+    "load_recipe",
+    "nvidia_gpus",
+    "option",
+    "parse_events",
+    "plan",
+    "read_events",
+    "render",
+    "render_template",
+    "state_home",
+    "submit",
 ]
+
+# Cheapest first. A name is imported when it is first used, so that commands start quickly.
+_MODULES = (
+    "errors",
+    "home",
+    "templating",
+    "model.fields",
+    "model.items",
+    "model.status",
+    "model.job",
+    "model.machine",
+    "model.plan",
+    "scheduler",
+    "hookspecs",
+    "runs.spool",
+    "snapshot",
+    "registry",
+    "api",
+)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name in __all__:
+            for module in _MODULES:
+                names = vars(importlib.import_module(f"{__name__}.{module}"))
+                if name in names:
+                    globals()[name] = names[name]
+                    return names[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return __all__

@@ -13,7 +13,6 @@ from trainctl.agent.logformat import EVENT_TAG, STAMP_LENGTH
 from trainctl.model.status import Event
 
 _NAME = re.compile(r"node(\d+)-(\d+)(?:-attempt(\d+)\.log|\.events)")
-_EVENT = re.compile(rb"^.{%d}%s(.*)$" % (STAMP_LENGTH, re.escape(EVENT_TAG)), re.MULTILINE)
 _READ_BUDGET = 16 << 20
 # Above the longest line that an agent writes, so that every read makes progress.
 _SMALLEST_READ = 256 << 10
@@ -132,21 +131,33 @@ def _merge(chunks: list[bytes]) -> bytes:
 
 def parse_events(lines: bytes) -> list[Event]:
     """The events among lines of a log, an events file or a verdict file."""
-    events = []
-    for text in _EVENT.findall(lines) if EVENT_TAG in lines else ():
+    return split_events(lines)[1]
+
+
+def split_events(lines: bytes) -> tuple[bytes, list[Event]]:
+    """The lines that are not events, and the events."""
+    rest, events = [], []
+    kept = end = 0
+    while (tag := lines.find(EVENT_TAG, end)) >= 0:
+        start = lines.rfind(b"\n", 0, tag) + 1
+        end = lines.find(b"\n", tag) + 1 or len(lines)
+        if tag - start != STAMP_LENGTH:  # the job's own text
+            continue
+        rest.append(lines[kept:start])
+        kept = end
         try:
-            events.append(json.loads(text))
+            event = json.loads(lines[tag + len(EVENT_TAG) : end])
         except ValueError:  # torn by a full disk or a crash
             continue
-    return events
+        if isinstance(event, dict) and {"type", "time", "node"} <= event.keys():
+            events.append(event)
+    return b"".join([*rest, lines[kept:]]), events
 
 
 def read_events(files: SpoolFiles) -> list[Event]:
     """Every node's events, oldest first."""
     wanted = {
-        name: (0, size)
-        for name, size in files.sizes().items()
-        if size and name.endswith(".events")
+        name: (0, size) for name, size in files.sizes().items() if size and name.endswith(".events")
     }
     events = parse_events(b"\n".join(files.read(wanted).values())) if wanted else []
     return sorted(events, key=lambda event: event["time"])

@@ -1,0 +1,68 @@
+from __future__ import annotations
+
+import json
+
+import attrs
+import click
+
+from trainctl.cli.output import begin_json, headline, say, write_all
+from trainctl.cli.run_options import run_argument
+from trainctl.cli.watch import Watcher, line_writer
+from trainctl.runs.catalog import Catalog
+from trainctl.runs.lines import parse_lines
+
+_NUMBER = click.IntRange(min=0)
+
+
+@click.command("logs")
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the run ends.")
+@click.option("--rank", type=_NUMBER, metavar="N", multiple=True, help="Only this rank's lines.")
+@click.option("--node", type=_NUMBER, metavar="N", multiple=True, help="Only this node's lines.")
+@click.option("-n", "--tail", type=_NUMBER, metavar="N", help="Start with the last N lines.")
+@click.option("--timestamps", is_flag=True, help="Put the time (UTC) in front of each line.")
+@run_argument
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON array of lines.")
+def command(
+    run_id: str | None,
+    catalog: Catalog,
+    follow: bool,
+    rank: tuple[int, ...],
+    node: tuple[int, ...],
+    tail: int | None,
+    timestamps: bool,
+    as_json: bool,
+) -> None:
+    """Print a run's output.
+
+    RUN is an id or a unique prefix; by default the newest run. --rank and --node may be repeated.
+    """
+    run = catalog.find(run_id)
+    updates = run.updates(following=follow, ranks=rank, nodes=node, tail=tail)
+    array = _JsonArray(run.record.procs_per_node)
+    write = array.write if as_json else line_writer(1, timestamps=timestamps)
+    try:
+        if follow:
+            Watcher(run.info, write).watch(updates)
+            say(headline(run.status()))
+        else:
+            for update in updates:
+                write(update.lines)
+    finally:
+        if array.begun:
+            write_all(1, b"\n]\n")
+    if as_json and not array.begun:
+        write_all(1, b"[]\n")
+
+
+class _JsonArray:
+    def __init__(self, procs_per_node: int | None) -> None:
+        self.begun = False
+        self._procs_per_node = procs_per_node
+
+    def write(self, lines: bytes) -> None:
+        if lines:
+            items = (json.dumps(attrs.asdict(x)) for x in parse_lines(lines, self._procs_per_node))
+            text = (",\n" if self.begun else "[\n") + ",\n".join(items)
+            begin_json()
+            self.begun = True
+            write_all(1, text.encode())

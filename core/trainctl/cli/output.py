@@ -1,0 +1,146 @@
+"""The two streams: results and the job's output on stdout, trainctl's own words on stderr."""
+
+from __future__ import annotations
+
+import json
+import os
+import select
+import shlex
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import click
+
+from trainctl.model.fields import format_duration
+from trainctl.model.status import Failure, Status
+
+_COLOURS = {"succeeded": "green", "failed": "red", "running": "cyan", "pending": "yellow"}
+_EVIDENCE_LINES_AFTER_A_RUN = 20
+
+
+def say(text: str) -> None:
+    click.echo(text, err=True)
+
+
+def warn(text: str) -> None:
+    say(f"{click.style('warning:', fg='yellow', bold=True)} {text}")
+
+
+def begin_json() -> None:
+    """From here on, an error must not add a second JSON value."""
+    click.get_current_context().meta["trainctl.json_begun"] = True
+
+
+def print_json(value: Any) -> None:
+    begin_json()
+    click.echo(json.dumps(value, indent=2))
+
+
+def print_status_json(status: Status) -> None:
+    print_json(attrs.asdict(status))
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    """Unbuffered, and whole even where another program has made the terminal non-blocking."""
+    left = memoryview(data)
+    while left:
+        try:
+            left = left[os.write(descriptor, left) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])
+
+
+def coloured(state: str) -> str:
+    return click.style(state, fg=_COLOURS.get(state))
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (cell + " " * (w - _width(cell)) for cell, w in zip(row, widths, strict=True))
+        click.echo("  ".join(cells).rstrip())
+
+
+def _width(cell: str) -> int:
+    return len(click.unstyle(cell))
+
+
+def ago(moment: float) -> str:
+    seconds = max(time.time() - moment, 0)
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= length:
+            return f"{seconds // length:.0f}{unit} ago"
+    return f"{seconds:.0f}s ago"
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 1000:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.1f} GB"
+
+
+def headline(status: Status) -> str:
+    verb = "" if status.state in ("succeeded", "failed") else "was " if status.done else "is "
+    text = f"run {status.id} ({status.name}) {verb}{coloured(status.state)}"
+    if status.state == "failed":
+        text += f" with exit code {status.exit_code}"
+    if status.attempts > 1:
+        text += f" {'after' if status.done else 'in the last of'} {status.attempts} attempts"
+    if status.state == "succeeded" and status.ended:
+        text += f" in {format_duration(max(status.ended - status.created, 0))}"
+    return f"{text}: {status.reason}" if status.reason else text
+
+
+def explanation(run_id: str, failure: Failure, *, brief: bool = False) -> str:
+    """The first cause, where it arose, its evidence, and what to try."""
+    where = [("node", failure.node), ("rank", failure.rank), ("step", failure.step)]
+    lines = [f"  cause: {failure.message} [{failure.kind}]"]
+    if place := ", ".join(f"{name} {value}" for name, value in where if value is not None):
+        lines.append(f"  where: {place}")
+    evidence = failure.evidence.rstrip().split("\n") if failure.evidence.strip() else []
+    if brief and len(evidence) > _EVIDENCE_LINES_AFTER_A_RUN and failure.kind != "hang":
+        more = f"... (`trainctl why {run_id}` shows all)"
+        evidence = [more, *evidence[-_EVIDENCE_LINES_AFTER_A_RUN:]]
+    lines += [f"    | {line}" for line in evidence]
+    if failure.advice:
+        lines.append(f"  try:   {failure.advice}")
+    if failure.rank is not None:
+        lines.append(f"  logs:  trainctl logs {shlex.quote(run_id)} --rank {failure.rank}")
+    elif failure.node is not None:
+        lines.append(f"  logs:  trainctl logs {shlex.quote(run_id)} --node {failure.node}")
+    return "\n".join(lines)
+
+
+class LiveLine:
+    """The last line of a terminal, redrawn in place. It shows nothing on a pipe."""
+
+    def __init__(self) -> None:
+        self.enabled = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self._shown = ""
+
+    def show(self, text: str) -> None:
+        if not self.enabled or text == self._shown or not _in_foreground():
+            return
+        self._shown = text
+        # A line that wrapped could not be taken back.
+        room = (os.get_terminal_size(2).columns or 80) - 1
+        fitted = " ".join(text.split()).encode("ascii", "replace")[:room]
+        write_all(2, b"\r\x1b[K\x1b[2m" + fitted + b"\x1b[0m")
+
+    def clear(self) -> None:
+        if self._shown:
+            self._shown = ""
+            write_all(2, b"\r\x1b[K")
+
+
+def _in_foreground() -> bool:
+    """A job put in the background must not draw over the shell's prompt."""
+    try:
+        return os.tcgetpgrp(2) == os.getpgrp()
+    except OSError:  # not this process's controlling terminal
+        return True

@@ -1,0 +1,99 @@
+"""Showing a run while it is followed."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable
+
+from trainctl.cli.output import LiveLine, say, warn, write_all
+from trainctl.model.fields import format_duration
+from trainctl.model.status import Event, RunInfo, Status
+from trainctl.runs.follow import Update
+from trainctl.runs.lines import without_stamps
+from trainctl.runs.phases import Phases
+
+# Phases that every run passes through at once are not worth a line in a log.
+_QUIET_PHASES = ("unpack", "join", "setup_network", "stop")
+
+
+def line_writer(descriptor: int, *, timestamps: bool = False) -> Callable[[bytes], None]:
+    return lambda lines: write_all(descriptor, lines if timestamps else without_stamps(lines))
+
+
+class Watcher:
+    """Passes the job's lines on, and tells on stderr what the job is doing."""
+
+    def __init__(self, info: RunInfo, write: Callable[[bytes], None]) -> None:
+        self.live = LiveLine()
+        self._write = write
+        self._phases = Phases(info.nodes)
+        self._told: set[object] = set()
+        self.status: Status | None = None
+        self._trouble: str | None = None
+        self._since = info.created
+
+    def watch(self, updates: Iterable[Update]) -> None:
+        try:
+            for update in updates:
+                self._show(update)
+        finally:
+            self.live.clear()
+
+    def _show(self, update: Update) -> None:
+        if update.status:
+            self._note_status(update.status)
+        elif bool(update.trouble) != bool(self._trouble):
+            self._trouble = update.trouble
+            self._tell(f"{update.trouble}; still trying" if update.trouble else "in touch again")
+        self._phases.add(update.events)
+        for event in update.events:
+            self._note_event(event)
+        if update.lines:
+            self.live.clear()
+            self._write(update.lines)
+        if self.live.enabled:
+            self.live.show(self._activity())
+
+    def _note_status(self, status: Status) -> None:
+        before, self.status = self.status, status
+        if before and before.state != status.state:
+            self._since = time.time()
+        repeated = before and (before.state, before.reason) == (status.state, status.reason)
+        if status.state == "pending" and status.reason and not repeated:
+            self._tell(f"pending: {status.reason}")
+
+    def _note_event(self, event: Event) -> None:
+        kind, attempt = event["type"], (event.get("requeues"), event.get("attempt"))
+        cause = (event.get("failure") or {}).get("message", "unknown cause")
+        if kind == "note" and self._is_new(event["text"]):
+            self.live.clear()
+            warn(event["text"])
+        elif kind == "restart" and self._is_new((kind, attempt)):
+            self._tell(f"restarting the workers: {cause}")
+        elif kind == "verdict" and event.get("requeue") and self._is_new((kind, attempt)):
+            self._tell(f"asking to be requeued: {cause}")
+        elif kind == "phase" and not self.live.enabled:
+            phase = event["phase"]
+            if phase not in _QUIET_PHASES and self._is_new((phase, attempt)):
+                self._tell(f"phase: {phase}")
+
+    def _activity(self) -> str:
+        since, status = self._since, self.status
+        if self._trouble:
+            return "out of touch; still trying"
+        if status and status.state == "pending":
+            text = f"pending: {status.reason}" if status.reason else "pending"
+        elif text := self._phases.summary():
+            since = self._phases.since() or since
+        else:
+            return ""
+        return f"[{format_duration(int(max(time.time() - since, 0)))}] {text}"
+
+    def _is_new(self, key: object) -> bool:
+        new = key not in self._told
+        self._told.add(key)
+        return new
+
+    def _tell(self, text: str) -> None:
+        self.live.clear()
+        say(text)

@@ -1,0 +1,146 @@
+"""Finding runs: among this machine's records, and on a cluster."""
+
+from __future__ import annotations
+
+import functools
+import heapq
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from trainctl.errors import TrainctlError, UsageError, nearest
+from trainctl.model.status import RunInfo
+from trainctl.runs.records import Record, RecordError, Records, id_of
+from trainctl.runs.tracker import Tracker
+from trainctl.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from trainctl.registry import Registry
+
+Warn = Callable[[str], None]
+
+
+@attrs.frozen(kw_only=True)
+class Place:
+    """Where to look beyond the records."""
+
+    backend: str | None = None
+    target: str | None = None
+    options: Mapping[str, Any] | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.backend or self.target or self.options)
+
+    def holds(self, info: RunInfo) -> bool:
+        return self.backend in (None, info.backend) and self.target in (None, info.target)
+
+
+class Catalog:
+    def __init__(
+        self, place: Place | None = None, *, warn: Warn, registry: Registry | None = None
+    ) -> None:
+        self.records = Records()
+        self.warn = warn
+        self._place = place or Place()
+        self._given_registry = registry
+
+    @functools.cached_property
+    def registry(self) -> Registry:
+        """Made when first needed: runs that are over are listed without loading any plugin."""
+        from trainctl.registry import Registry
+
+        return self._given_registry or Registry()
+
+    def scheduler(self, name: str) -> Scheduler:
+        return self.registry.scheduler(name)
+
+    def track(self, record: Record) -> Tracker:
+        return Tracker(record, self.scheduler, self.records)
+
+    def recorded(self) -> Iterator[Tracker]:
+        """Newest first, each read when it is reached. One that cannot be read only warns."""
+        for name in self.records.names():
+            try:
+                record = self.records.load(name)
+            except RecordError as error:
+                self.warn(str(error))
+            else:
+                yield self.track(record)
+
+    def newest_first(self) -> Iterator[Tracker]:
+        """The records of the place, and the runs there of which this machine has none."""
+        found = self._found()
+        recorded = (
+            run for run in self.recorded() if self._place.holds(run.info) or run.info.id in found
+        )
+        known = set(map(id_of, self.records.names())) if found else set()
+        others = [run for run in found.values() if run.info.id not in known]
+        return heapq.merge(recorded, others, key=lambda run: -run.info.created)
+
+    def find(self, prefix: str | None) -> Tracker:
+        """By id or unique prefix; with None the newest, and one's own before the cluster's."""
+        if prefix is None:
+            return self._newest()
+        if not prefix:  # an unset shell variable, which must not select a run to cancel
+            raise UsageError("the run id is empty; `trainctl ls` lists the runs")
+        names = {id_of(name): name for name in self.records.names()}
+        found = {} if prefix in names else self._found()
+        run_id = _unique(prefix, list(dict.fromkeys([*names, *found])), bool(self._place))
+        return self.track(self.records.load(names[run_id])) if run_id in names else found[run_id]
+
+    def refuse_if_in_use(self, output_dir: str, *, but: str | None = None) -> None:
+        """Two jobs that write checkpoints to one folder would spoil each other's."""
+        recorded = {run.info.id: run for run in self.recorded()}
+        for run in {**self._found(), **recorded}.values():
+            if run.info.output_dir != output_dir or run.info.id == but:
+                continue
+            try:
+                status = run.status()
+            except TrainctlError as error:
+                raise type(error)(
+                    f"cannot tell whether run {run.info.id} still uses {output_dir}: {error}"
+                ) from error
+            if not status.done:
+                raise UsageError(
+                    f"run {status.id} is still {status.state}, and uses {output_dir}. "
+                    f"Wait for it to end, or stop it with `trainctl cancel {status.id}`."
+                )
+
+    def _newest(self) -> Tracker:
+        for name in self.records.names():
+            # An unreadable record is an error here, or `cancel` would take an older run.
+            record = self.records.load(name)
+            if self._place.holds(record.info):
+                return self.track(record)
+        for run in self._found().values():
+            return run
+        raise UsageError("there are no runs yet; start one with `trainctl run`")
+
+    def _found(self) -> dict[str, Tracker]:
+        if not self._place:
+            return {}
+        from trainctl.planning import resolve_place
+
+        place = self._place
+        scheduler, options = resolve_place(
+            place.backend, place.target, place.options or {}, self.registry
+        )
+        pairs = sorted(scheduler.find(options), key=lambda pair: -pair[0].created)
+        return {
+            info.id: Tracker(Record(info=info, ref=ref), self.scheduler, None)
+            for info, ref in pairs
+        }
+
+
+def _unique(prefix: str, ids: list[str], searched_cluster: bool) -> str:
+    matches = [prefix] if prefix in ids else [each for each in ids if each.startswith(prefix)]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        shown = ", ".join(matches[:5]) + (", ..." if len(matches) > 5 else "")
+        raise UsageError(f"{prefix!r} matches {len(matches)} runs ({shown}); give more of the id")
+    if match := nearest(prefix, ids[:200]):
+        raise UsageError(f"unknown run {prefix!r}; did you mean {match!r}?")
+    elsewhere = "" if searched_cluster else " For one started elsewhere, add --target or --backend."
+    raise UsageError(f"unknown run {prefix!r}; `trainctl ls` lists the runs.{elsewhere}")

@@ -1,0 +1,108 @@
+"""Following a run to its end, through a scheduler that does not always answer."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import attrs
+
+from trainctl.errors import TrainctlError, UnreachableError
+from trainctl.model.status import Event, Status
+from trainctl.runs.spool import split_events
+from trainctl.scheduler import LogReader
+
+_BACKLOG_BYTES = 128 << 10
+_DRAIN_PATIENCE = 120
+
+
+@attrs.frozen(kw_only=True)
+class Update:
+    """What one round of following found, which is often nothing."""
+
+    lines: bytes = b""
+    events: Sequence[Event] = ()
+    status: Status | None = None
+    trouble: str | None = None
+    """Why the scheduler or the logs cannot be reached at present."""
+
+
+class Pace:
+    """When to observe next: at the scheduler's interval, and sooner just after a verdict."""
+
+    def __init__(self, interval: float) -> None:
+        self._interval = self._gap = interval
+        self._verdicts: set[tuple[int, int]] = set()
+        self._due = 0.0
+
+    def left(self) -> float:
+        return max(self._due - time.monotonic(), 0)
+
+    def observed(self) -> None:
+        self._due = time.monotonic() + self._gap
+        self._gap = min(self._gap * 1.25, self._interval)
+
+    def notice(self, events: Sequence[Event]) -> None:
+        verdicts = {
+            (event.get("requeues", 0), event.get("attempt", 0))
+            for event in events
+            if event["type"] == "verdict"
+        }
+        if not verdicts <= self._verdicts:
+            self._verdicts |= verdicts
+            self._gap = self._interval / 40
+            self._due = min(self._due, time.monotonic() + self._gap)
+
+
+def follow(
+    observe: Callable[[], tuple[Status, Sequence[Event]]],
+    reader: LogReader | None,
+    interval: float,
+) -> Iterator[Update]:
+    """Updates until the run is over. The last one has the result, and comes after every line."""
+    pace = Pace(interval)
+    pause = min(interval / 10, 1)
+    unobserved = unread = None
+    while True:
+        if not pace.left():
+            try:
+                status, events = observe()
+            except UnreachableError as error:
+                unobserved = str(error)
+            else:
+                if status.done:
+                    break
+                unobserved = None
+                pace.notice(events)
+                yield Update(status=status, events=events, trouble=unread)
+            pace.observed()
+
+        try:
+            chunk, unread = reader.poll() if reader else b"", None
+        except (TrainctlError, OSError) as error:  # The result matters more than the logs.
+            chunk, unread = b"", str(error)
+        lines, logged = split_events(chunk)
+        pace.notice(logged)
+        yield Update(lines=lines, events=logged, trouble=unobserved or unread)
+        if len(chunk) < _BACKLOG_BYTES:
+            time.sleep(min(interval if unread else pause, pace.left()))
+
+    if reader:
+        yield from _drain(reader, interval)
+    yield Update(status=status, events=events)
+
+
+def _drain(reader: LogReader, interval: float) -> Iterator[Update]:
+    deadline = time.monotonic() + _DRAIN_PATIENCE
+    while True:
+        try:
+            for chunk in reader.drain():
+                lines, events = split_events(chunk)
+                yield Update(lines=lines, events=events)
+                deadline = time.monotonic() + _DRAIN_PATIENCE
+            return
+        except UnreachableError as error:
+            if time.monotonic() > deadline:
+                raise
+            yield Update(trouble=str(error))
+            time.sleep(interval)

@@ -1,0 +1,112 @@
+"""One JSON file a run. Names sort by age, so the newest are found without reading the rest."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+import attrs
+
+from trainctl.errors import TrainctlError
+from trainctl.home import state_home, write_private
+from trainctl.model.status import Failure, RunInfo, State, Status, from_json
+
+FORMAT = 1
+
+
+class RecordError(TrainctlError):
+    """A record is damaged, or was written by a newer trainctl."""
+
+
+@attrs.frozen(kw_only=True)
+class Submission:
+    """A submission that the scheduler has not confirmed."""
+
+    host: str
+    pid: int
+    error: str | None = None
+    """Why it broke off, at a point where the job may or may not have been created."""
+
+
+@attrs.frozen(kw_only=True)
+class Record:
+    info: RunInfo
+    ref: Mapping[str, Any]
+    procs_per_node: int | None = None
+    output_lasts: bool = True
+    blobs: tuple[str, ...] = attrs.field(default=(), converter=tuple[str, ...])
+    submission: Submission | None = None
+    result: Status | None = None
+
+
+class Records:
+    def __init__(self, home: Path | None = None) -> None:
+        self.folder = (home or state_home()) / "runs"
+
+    def names(self) -> list[str]:
+        """The files' names, newest first."""
+        try:
+            names = os.listdir(self.folder)
+        except FileNotFoundError:
+            return []
+        return sorted((n for n in names if n.endswith(".json") and n[0].isdigit()), reverse=True)
+
+    def path(self, info: RunInfo) -> Path:
+        whole = time.strftime("%Y%m%dT%H%M%S", time.gmtime(info.created))
+        return self.folder / f"{whole}.{int(info.created % 1 * 1e6):06d}Z-{info.id}.json"
+
+    def save(self, record: Record) -> None:
+        data = {"format": FORMAT, **attrs.asdict(record)}
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_private(self.path(record.info), json.dumps(data, indent=1) + "\n")
+        except OSError as error:
+            raise TrainctlError(
+                f"cannot write the run's record in {self.folder}: {error.strerror}. "
+                "Make room there, or set TRAINCTL_HOME to another folder."
+            ) from error
+
+    def load(self, name: str) -> Record:
+        path = self.folder / name
+        try:
+            data = json.loads(path.read_bytes())
+            if data["format"] > FORMAT:
+                raise RecordError(
+                    f"{path} has format {data['format']}, and this trainctl reads up to "
+                    f"{FORMAT}. Upgrade trainctl to open it."
+                )
+            return _from_json(data)
+        except OSError as error:
+            raise RecordError(f"cannot read {path}: {error.strerror}") from error
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            raise RecordError(
+                f"{path} is damaged ({error}). Remove it; a run that is still on a cluster "
+                "can be found with --target or --backend."
+            ) from error
+
+
+def id_of(name: str) -> str:
+    return name.partition("-")[2].removesuffix(".json")
+
+
+def _from_json(data: dict[str, Any]) -> Record:
+    data["info"] = _checked(from_json(RunInfo, data["info"]))
+    if submission := data.get("submission"):
+        data["submission"] = from_json(Submission, submission)
+    if result := data.get("result"):
+        failure = result["failure"] and from_json(Failure, result["failure"])
+        data["result"] = _checked(from_json(Status, {**result, "failure": failure}))
+        if result["state"] not in get_args(State):
+            raise ValueError(f"no such state as {result['state']!r}")
+    return from_json(Record, data)
+
+
+def _checked(info: RunInfo) -> RunInfo:
+    texts = (info.id, info.name, info.backend, info.scheduler, info.output_dir)
+    if not all(isinstance(text, str) for text in texts) or not 0 <= info.created < 1e11:
+        raise ValueError("a field has the wrong type")
+    return info
