@@ -1,0 +1,86 @@
+"""Where compiled graphs are kept: one place for extraction, training and later runs."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Iterator
+
+from trainctl import Context, EnvVar, Mount, Problem, Step
+from trainctl_aws_trn.neuron import user_value
+from trainctl_aws_trn.options import TrainiumOptions
+from trainctl_aws_trn.scripts import script
+
+_VARIABLE = "NEURON_COMPILE_CACHE_URL"
+_FOLDER = "neuron-cache"
+
+
+def problems(ctx: Context) -> Iterator[Problem]:
+    options = ctx.options.of(TrainiumOptions)
+    if options.compile_cache:
+        yield from _choice_problems(ctx, options.compile_cache)
+    elif options.precompile != "none" and not _set_in_env(ctx) and not _lasting_folder(ctx):
+        yield Problem(
+            "nothing that is compiled will outlast the job or reach its other nodes; "
+            "set the option compile_cache to shared storage or s3://BUCKET/PREFIX",
+            "error" if options.precompile == "only" else "warning",
+        )
+
+
+def environment(ctx: Context) -> Iterator[EnvVar]:
+    if chosen := ctx.options.of(TrainiumOptions).compile_cache:
+        yield EnvVar(_VARIABLE, _resolve(ctx, chosen))
+    else:
+        # Neuron's own default, /var/tmp, may be read-only, and NxDT fails with no value at all.
+        folder = _lasting_folder(ctx) or ctx.site.scratch
+        yield EnvVar(_VARIABLE, posixpath.join(folder, _FOLDER), "default")
+
+
+def step(ctx: Context) -> Step:
+    minutes = int(ctx.options.of(TrainiumOptions).lock_timeout // 60)
+    return Step(name="aws_trn.cache", run=script("cache", minutes=minutes))
+
+
+def _set_in_env(ctx: Context) -> str | None:
+    if "--cache_dir" in (user_value(ctx, "NEURON_CC_FLAGS") or ""):
+        return "--cache_dir in NEURON_CC_FLAGS"
+    return _VARIABLE if _VARIABLE in ctx.job.env else None
+
+
+def _choice_problems(ctx: Context, chosen: str) -> Iterator[Problem]:
+    if rival := _set_in_env(ctx):
+        yield Problem(f"the option compile_cache and {rival} both place the cache; keep one")
+    mount = _mount(ctx, chosen)
+    if mount and (mount.read_only or mount.bucket):
+        yield Problem(
+            f"the compiler cannot write its cache to the mount {mount.name}, which is "
+            + ("read-only; choose another" if mount.read_only else "a bucket; use an s3:// URL")
+        )
+    elif not mount and not chosen.startswith(("/", "s3://")):
+        known = ", ".join(mount.name for mount in ctx.mounts) or "none"
+        yield Problem(
+            f"compile_cache {chosen!r} is no absolute path or s3:// URL, and starts with none of "
+            f"the job's mounts ({known}); add the mount to `mounts`"
+        )
+
+
+def _mount(ctx: Context, path: str) -> Mount | None:
+    return next((mount for mount in ctx.mounts if mount.name == path.split("/")[0]), None)
+
+
+def _resolve(ctx: Context, path: str) -> str:
+    mount = _mount(ctx, path)
+    return mount.location + path.removeprefix(mount.name) if mount else path
+
+
+def _lasting_folder(ctx: Context) -> str | None:
+    """One that later runs get too, so never a run's own output folder."""
+    if ctx.site.storage:
+        return ctx.site.storage
+    if not ctx.output_lasts:
+        return None
+    root = ctx.job.output_dir or ctx.job.output_root or ""
+    mount = _mount(ctx, root)
+    if mount and mount.bucket:  # The cache renames files, which a mounted bucket cannot.
+        return None
+    folder = _resolve(ctx, root)
+    return folder if folder.startswith("/") else None
