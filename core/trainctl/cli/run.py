@@ -4,7 +4,6 @@ import contextlib
 import signal
 from collections.abc import Iterator
 
-import attrs
 import click
 
 from trainctl.cli.completion import complete_run
@@ -68,7 +67,8 @@ def command(job: JobFlags, detach: bool, resume: str | None, as_json: bool) -> N
 
 def _plan_to_resume(job: JobFlags, run_id: str, catalog: Catalog) -> Plan:
     place = Place(backend=job.backend, target=job.target, options=job.options)
-    earlier = Catalog(place, warn=warn, registry=catalog.registry).find(run_id)
+    there = Catalog(place, warn=warn, registry=catalog.registry)
+    earlier = there.find(run_id)
     info = earlier.info
     if not (status := earlier.status()).done:
         raise UsageError(
@@ -78,11 +78,10 @@ def _plan_to_resume(job: JobFlags, run_id: str, catalog: Catalog) -> Plan:
     if not earlier.record.output_lasts:
         warn(f"the output of run {info.id} was on no lasting storage, so there may be none left")
     if not job.backend and not job.target:  # Its folder means nothing anywhere else.
-        job = attrs.evolve(job, target=info.target, backend=None if info.target else info.backend)
-    plan = job.plan(output_dir=info.output_dir, registry=catalog.registry)
+        job = job._replace(target=info.target, backend=None if info.target else info.backend)
     if earlier.records is None:  # Others there may have resumed it too.
-        Catalog(place, warn=warn, registry=catalog.registry).refuse_if_in_use(info.output_dir)
-    return plan
+        there.refuse_if_in_use(info.output_dir)
+    return job.plan(output_dir=info.output_dir, registry=catalog.registry)
 
 
 def _submit(plan: Plan, catalog: Catalog, *, exclusive: bool) -> Tracker:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import click
@@ -52,9 +52,11 @@ def run_argument(command: Command) -> Command:
     return argument(place_options(command))
 
 
-def _parse(options: Sequence[str]) -> dict[str, Any]:
-    pairs = [option.partition("=") for option in options]
-    for key, equals, _ in pairs:
-        if not key or not equals:
-            raise UsageError(f"-o takes KEY=VALUE, not {key!r}")
-    return {key: value for key, _, value in pairs}
+def _parse(options: Sequence[str]) -> Mapping[str, Any]:
+    if not options:
+        return {}
+    if options[0].endswith(".html") and "=" not in options[0]:
+        raise UsageError("-o is a backend's option; name the report's file with --output")
+    from trainctl.cli.job_options import pairs  # It brings in YAML, which `ls` does without.
+
+    return pairs("-o", options)

@@ -136,7 +136,8 @@ def parse_events(lines: bytes) -> list[Event]:
 
 def split_events(lines: bytes) -> tuple[bytes, list[Event]]:
     """The lines that are not events, and the events."""
-    rest, events = [], []
+    rest: list[bytes] = []
+    events: list[Event] = []
     kept = end = 0
     while (tag := lines.find(EVENT_TAG, end)) >= 0:
         start = lines.rfind(b"\n", 0, tag) + 1

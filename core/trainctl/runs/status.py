@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import signal
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,7 +40,7 @@ def status_of(info: RunInfo, seen: Observation) -> Status:
         exit_code=exit_code,
         failure=failure,
         attempts=attempts,
-        ended=verdict["time"] if verdict else _end_without_verdict(seen.events),
+        ended=verdict["time"] if verdict else None,
     )
 
 
@@ -51,11 +50,6 @@ def _attempts(events: Sequence[Event]) -> int:
         for event in events
     )
     return max(counts, default=0)
-
-
-def _end_without_verdict(events: Sequence[Event]) -> float:
-    """No later than now; the scheduler does not say when."""
-    return max([time.time(), *(event["time"] for event in events)])
 
 
 def _deciding_verdict(events: Sequence[Event], allocation: int) -> Event | None:

@@ -1,0 +1,164 @@
+"""The geometry of the page's drawings. The template only lays it out."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Sequence
+
+import attrs
+
+from trainctl.model.fields import format_duration
+from trainctl.report.metrics import Series
+from trainctl.report.timeline import Span
+
+Point = tuple[float, float]
+
+_MOST_ROWS = 128
+_MOST_POINTS = 1200
+_TIME_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200, 86400)
+
+
+@attrs.frozen
+class Axis:
+    """Maps values from `low` to `high` onto the drawing, from `first` to `last`."""
+
+    low: float
+    high: float
+    first: float
+    last: float
+
+    def __call__(self, value: float) -> float:
+        share = (value - self.low) / (self.high - self.low) if self.high > self.low else 0.5
+        return round(self.first + min(max(share, 0), 1) * (self.last - self.first), 1)
+
+    def ticks(self, step: float) -> list[float]:
+        return [n * step for n in range(math.ceil(self.low / step), int(self.high // step) + 1)]
+
+
+@attrs.frozen(kw_only=True)
+class Plot:
+    title: str
+    caption: str
+    x: Axis
+    y: Axis
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    lines: list[list[Point]]
+    not_finite: list[float]
+
+
+@attrs.frozen(kw_only=True)
+class Timeline:
+    x: Axis
+    ticks: list[tuple[float, str]]
+    top: float
+    row_height: float
+    rows: dict[int, float]
+    """The top of each node's row, for the nodes that are drawn."""
+    labelled: list[int]
+    spans: list[Span]
+    attempts: list[tuple[float, str]]
+    """Where each begins, and its label if there is room for one."""
+
+    @property
+    def bottom(self) -> float:
+        return self.top + self.row_height * len(self.rows)
+
+
+def plot(name: str, series: Series) -> Plot:
+    points = [point for stretch in series.stretches for point in stretch]
+    steps = [step for step, _ in points] + series.not_finite
+    values = sorted(_bounded(value) for _, value in points) or [0]
+    low, high = values[0], values[-1]
+    notes = [f"last {points[-1][1]:.6g}" if points else "never a finite number"]
+    if name == "step_time" and points:
+        median = values[len(values) // 2]
+        notes = [f"median {median:.4g} s"]
+        # The first steps warm up, and would flatten all the others.
+        if high > (cap := max(3 * median, values[int(len(values) * 0.95)])):
+            notes.append(f"drawn up to {cap:.3g} s; the longest is {high:.4g} s")
+            high = cap
+        low = min(low, 0)
+    if len(series.stretches) > 1:
+        notes.append("each restart that went back begins a new line")
+    if series.not_finite:
+        notes.append(f"NaN or infinite from step {series.not_finite[0]:,.0f}")
+    if high - low <= abs(high) * 1e-4:
+        low, high = low - (abs(low) * 0.01 or 1), high + (abs(high) * 0.01 or 1)
+
+    step = _round_step((high - low) / 4)
+    y = Axis(math.floor(low / step) * step, math.ceil(high / step) * step, 212, 12)
+    x = Axis(min(steps), max(steps), 56, 448)
+    x_step = max(_round_step((x.high - x.low) / 4), 1)
+    y_values = (y.low + n * step for n in range(round((y.high - y.low) / step) + 1))
+    share = max(_MOST_POINTS // max(len(series.stretches), 1), 20)
+    return Plot(
+        title={"loss": "Loss", "step_time": "Step time (s)"}.get(name, name),
+        caption="; ".join(notes),
+        x=x,
+        y=y,
+        x_ticks=[(x(tick), f"{tick:,.0f}") for tick in x.ticks(x_step)],
+        y_ticks=[(y(v), f"{v if abs(v) > step / 2 else 0:.6g}") for v in y_values],
+        lines=[[(x(s), y(v)) for s, v in _thinned(line, share)] for line in series.stretches],
+        not_finite=sorted({x(step) for step in series.not_finite}),
+    )
+
+
+def _bounded(value: float) -> float:
+    """So that an axis for a loss that blew up does not overflow."""
+    return max(min(value, 1e300), -1e300)
+
+
+def _round_step(least: float) -> float:
+    if least < 1e-300:
+        return 1
+    power = 10.0 ** math.floor(math.log10(least))
+    return next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power >= least)
+
+
+def _thinned(points: list[Point], most: int) -> list[Point]:
+    """Keeps each bucket's lowest and highest point, so that no spike is lost."""
+    if len(points) <= most:
+        return points
+    width = math.ceil(2 * len(points) / most)
+    buckets = (points[at : at + width] for at in range(0, len(points), width))
+    extremes = (pick(bucket, key=lambda p: p[1]) for bucket in buckets for pick in (min, max))
+    return sorted({points[0], *extremes, points[-1]})
+
+
+def timeline(spans: Sequence[Span], start: float, end: float, blamed: Collection[int]) -> Timeline:
+    x = Axis(start, end, 64, 940)
+    nodes = sorted({span.node for span in spans})
+    stride = math.ceil(len(nodes) / _MOST_ROWS)
+    nodes = sorted({*nodes[::stride], *(node for node in nodes if node in blamed)})
+    height = max(min(24, 448 // len(nodes)), 4)
+    rows = {node: 22.0 + index * height for index, node in enumerate(nodes)}
+
+    first: dict[int, float] = {}
+    for span in spans:
+        first[span.attempt] = min(span.start, first.get(span.attempt, span.start))
+    edges = [*(x(first[attempt]) for attempt in sorted(first)), x.last + 20]
+    attempts = [
+        (left, f"attempt {n}" if right - left > 64 else str(n) if right - left > 18 else "")
+        for n, (left, right) in zip(sorted(first), itertools.pairwise(edges), strict=True)
+    ]
+
+    least = (end - start) / 8
+    step = _round_step(least) if least < 1 else next((s for s in _TIME_STEPS if s >= least), 0)
+    step = step or _round_step(least / 86400) * 86400
+    offsets = Axis(0, end - start, 0, 1).ticks(step)
+    return Timeline(
+        x=x,
+        ticks=[(x(start + offset), duration(offset)) for offset in offsets],
+        top=22,
+        row_height=height,
+        rows=rows,
+        labelled=nodes[:: 2 ** max(math.ceil(math.log2(14 / height)), 0)],
+        spans=[span for span in spans if span.node in rows],
+        attempts=attempts if len(attempts) > 1 else [],
+    )
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1000:.0f}ms" if 0 < seconds < 0.9995 else format_duration(seconds)

@@ -1,0 +1,104 @@
+"""Where the time went, from the agents' events."""
+
+from __future__ import annotations
+
+import bisect
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+
+import attrs
+
+from trainctl.model.status import Event
+
+WAITING = "waiting"
+_BOUNDARIES = ("start", "phase", "verdict")
+
+
+@attrs.frozen(kw_only=True)
+class Span:
+    node: int
+    attempt: int
+    """From 1, counted through restarts and requeues alike."""
+    phase: str
+    start: float
+    end: float
+
+    @property
+    def seconds(self) -> float:
+        return self.end - self.start
+
+
+@attrs.frozen(kw_only=True)
+class PhaseTimes:
+    attempt: int
+    phase: str
+    median: float
+    slowest: Span
+
+
+def attempt_numbers(events: Sequence[Event]) -> dict[tuple[int, int], int]:
+    keys = {attempt_key(event) for event in events if event["type"] == "phase"}
+    return {key: number for number, key in enumerate(sorted(keys), 1)}
+
+
+def attempt_key(event: Event) -> tuple[int, int]:
+    return event.get("requeues", 0), event.get("attempt", 0)
+
+
+def spans_of(events: Sequence[Event], signs_of_life: Sequence[float], end: float) -> list[Span]:
+    """A phase of an agent that was killed lasts until the last of the sorted `signs_of_life`."""
+    numbers = attempt_numbers(events)
+    by_node: defaultdict[int, list[Event]] = defaultdict(list)
+    for event in sorted(events, key=lambda event: event["time"]):
+        if event["type"] in _BOUNDARIES:
+            by_node[event["node"]].append(event)
+    starts = sorted((e["time"], e.get("requeues", 0)) for e in events if e["type"] == "start")
+
+    spans = []
+    for node, own in sorted(by_node.items()):
+        for event, following in zip(own, [*own[1:], None], strict=True):
+            if event["type"] != "phase":
+                continue
+            if following and following["type"] != "start":
+                until = following["time"]
+            else:
+                later = (time for time, n in starts if n > event.get("requeues", 0))
+                limit = min(next(later, end + 1), following["time"] if following else end + 1)
+                # A line's stamp is cut to the millisecond, so it may precede its own event.
+                index = bisect.bisect_left(signs_of_life, limit - 0.01)
+                until = signs_of_life[index - 1] if index else 0
+            spans.append(
+                Span(
+                    node=node,
+                    attempt=numbers[attempt_key(event)],
+                    phase=event["phase"],
+                    start=event["time"],
+                    end=max(until, event["time"]),
+                )
+            )
+    return spans
+
+
+def time_by_phase(spans: Sequence[Span], total: float) -> dict[str, float]:
+    """The first node's view. Nodes meet at barriers, so it is the job's too."""
+    seconds: defaultdict[str, float] = defaultdict(float)
+    for span in spans:
+        if span.node == spans[0].node:
+            seconds[span.phase] += span.seconds
+    return {WAITING: max(total - sum(seconds.values()), 0), **seconds}
+
+
+def phase_times(spans: Sequence[Span]) -> list[PhaseTimes]:
+    groups: defaultdict[tuple[int, str], list[Span]] = defaultdict(list)
+    for span in sorted(spans, key=lambda span: (span.attempt, span.start)):
+        groups[span.attempt, span.phase].append(span)
+    return [
+        PhaseTimes(
+            attempt=attempt,
+            phase=phase,
+            median=statistics.median(span.seconds for span in group),
+            slowest=max(group, key=lambda span: span.seconds),
+        )
+        for (attempt, phase), group in groups.items()
+    ]
