@@ -80,6 +80,8 @@ class Plan(Context):
     """The agent's zipapp."""
     code: Snapshot | None
     """None with `code: none`. An offline plan leaves out what it would have to fetch."""
+    offline: bool = False
+    """It may hold placeholders, so it can be read but not submitted."""
 
     @property
     def blobs(self) -> tuple[Blob, ...]:

@@ -1,0 +1,76 @@
+"""The keys that a class declares with `option()`, and the shapes of their types."""
+
+from __future__ import annotations
+
+import functools
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import attrs
+
+from trainctl.model.fields import Check
+
+
+class Key(NamedTuple):
+    name: str
+    kind: Any
+    default: Any
+    help: str
+    check: Check | None
+    shorthand: bool
+
+    @property
+    def required(self) -> bool:
+        return self.default is attrs.NOTHING
+
+
+@functools.cache
+def keys_of(declared_by: Any) -> Mapping[str, Key]:
+    hints = typing.get_type_hints(declared_by)
+    return {
+        field.name: Key(
+            field.name,
+            hints[field.name],
+            field.default.factory() if hasattr(field.default, "factory") else field.default,
+            field.metadata["help"],
+            field.metadata["check"],
+            field.metadata["shorthand"],
+        )
+        for field in attrs.fields(declared_by)
+        if "shorthand" in field.metadata
+    }
+
+
+def keys_of_all(classes: Iterable[type]) -> dict[str, Key]:
+    return {name: key for declared_by in classes for name, key in keys_of(declared_by).items()}
+
+
+def shorthand_of(kind: Any) -> str | None:
+    keys = keys_of(kind).values() if is_class(kind) else ()
+    return next((key.name for key in keys if key.shorthand), None)
+
+
+def branches(kind: Any) -> tuple[Any, ...]:
+    """The members of a union, less None; any other type alone."""
+    if typing.get_origin(kind) in (typing.Union, types.UnionType):
+        return tuple(member for member in typing.get_args(kind) if member is not type(None))
+    return (kind,)
+
+
+def is_class(kind: Any) -> bool:
+    return typing.get_origin(kind) is None and isinstance(kind, type) and attrs.has(kind)
+
+
+def is_list(kind: Any) -> bool:
+    return typing.get_origin(kind) in (tuple, list, typing.get_origin(typing.Sequence))
+
+
+def is_map(kind: Any) -> bool:
+    return typing.get_origin(kind) in (Mapping, dict)
+
+
+def item_of(kind: Any) -> Any:
+    """The type of a list's items or of a map's values."""
+    return typing.get_args(kind)[1 if is_map(kind) else 0]

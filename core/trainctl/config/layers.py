@@ -1,0 +1,173 @@
+"""Lay the backend's defaults, the target, the recipe and the command line over one another."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import attrs
+
+from trainctl.config.convert import Converter
+from trainctl.config.keys import Key, keys_of
+from trainctl.config.nodes import Node, merge
+from trainctl.errors import unknown
+from trainctl.model.fields import item_name
+from trainctl.model.items import Mount
+from trainctl.model.job import Job, Secret
+
+STEP_LISTS = ("setup", "compile", "services", "finalize")
+_ADDED = ("plugins", "secrets", *STEP_LISTS)
+
+Layer = Mapping[str, Node]
+"""Keys of `Job`, and `options`."""
+
+
+class Settled(NamedTuple):
+    job: Job
+    keys: Layer
+    """The nodes that made the job, for their origins."""
+    bindings: Mapping[str, Mount]
+
+
+def layer_keys() -> dict[str, Key]:
+    """A job's keys, with the forms that only a layer has: maps of mounts and of secrets."""
+    keys = dict(keys_of(Job))
+    for name, kind in (("mounts", Mapping[str, Mount]), ("secrets", Mapping[str, Secret])):
+        keys[name] = keys[name]._replace(kind=kind | keys[name].kind)
+    return keys
+
+
+def read_layer(node: Node, path: str = "", also: Iterable[str] = ()) -> Layer:
+    """Check a layer by itself, so that a fault shows even where a later layer hides it."""
+    keys = layer_keys()
+    known = {*keys, "options", *also}
+    layer = {name: child for name, child in node.entries(path).items() if name[:2] != "x-"}
+    for name, child in layer.items():
+        if name not in known:
+            raise child.error(path, unknown("key", name, known))
+    if "secrets" in layer:
+        layer["secrets"] = _secrets_as_list(layer["secrets"])
+    if "mounts" in layer and isinstance(layer["mounts"].value, str):
+        layer["mounts"] = layer["mounts"].holding(_items(layer["mounts"]))
+    job_keys = {name: child for name, child in layer.items() if name in keys}
+    Converter(partial=True).values(node.holding(job_keys), keys, path)
+    return layer
+
+
+def settle(site: Sequence[Layer], own: Sequence[Layer], root: Node, *, local: bool) -> Settled:
+    """`site` is the backend's defaults and the target, whose lists the user's `own` add to."""
+    keys: dict[str, Node] = {}
+    for layer in (*site, *own):
+        for name in layer.keys() & keys_of(Job).keys():
+            keys[name] = _lay(name, keys.get(name), layer[name])
+    for name in _ADDED:
+        lists = [layer[name] for layer in site if name in layer]
+        lists += [layer[name] for layer in own if name in layer][-1:]
+        keys[name] = root.holding([item for found in lists for item in _items(found)])
+    keys["secrets"] = root.holding(_one_of_each(_items(keys["secrets"])))
+    converter = Converter(local=local)
+    requests, bindings = _mounts(site, own, converter)
+    keys["mounts"] = root.holding(requests)
+    keys["code"] = _code(keys.get("code"), root)
+    if "name" not in keys or keys["name"].is_null:
+        keys["name"] = Node(default_name(root.folder), root.where, root.folder, "quoted")
+    return Settled(converter.build(root.holding(keys), Job), keys, bindings)
+
+
+def default_name(folder: Path) -> str:
+    return re.sub(r"[^\w.-]+", "-", folder.name)[:60].strip("-.") or "job"
+
+
+def _items(node: Node) -> list[Node]:
+    if isinstance(node.value, list):
+        return node.value
+    return [] if node.is_null else [node]
+
+
+def _lay(name: str, lower: Node | None, upper: Node) -> Node:
+    if lower is None or name == "activate":
+        return upper
+    if name == "env" and not upper.is_null:
+        return upper.holding(lower.entries() | upper.entries())
+    if name == "profile" and upper.value == "nsys":
+        upper = upper.holding({"tool": upper})
+    if name == "code" and not (_is_no_code(upper) or upper.is_null or _is_no_code(lower)):
+        above = _code_entries(upper)
+        named = {key for key, node in above.items() if not node.is_null}
+        displaced = ("git", "ref") if "path" in named else ("path",) if "git" in named else ()
+        below = {key: node for key, node in _code_entries(lower).items() if key not in displaced}
+        return upper.holding(below | above)
+    return merge(lower, upper)
+
+
+def _is_no_code(node: Node) -> bool:
+    return node.value == "none"
+
+
+def _code_entries(node: Node) -> dict[str, Node]:
+    return {"path": node} if isinstance(node.value, str) and not node.is_null else node.entries()
+
+
+def _code(node: Node | None, root: Node) -> Node:
+    if node is not None and _is_no_code(node):
+        return root.holding("null")
+    entries = _code_entries(node) if node else {}
+    if all(entries[name].is_null for name in ("path", "git") if name in entries):
+        if "ref" in entries and not entries["ref"].is_null:
+            return node or root  # The model says what is wrong with it.
+        entries = entries | {"path": root.holding(".")}
+    return (node or root).holding(entries)
+
+
+def _secrets_as_list(node: Node) -> Node:
+    if not isinstance(node.value, dict):
+        return node
+    if "name" in node.value and isinstance(node.value["name"].value, str):
+        return node.holding([node])
+    return node.holding(
+        [
+            source.holding(
+                source.entries(f"secrets.{name}")
+                | {"name": Node(name, source.where, source.folder, "quoted")}
+            )
+            for name, source in node.value.items()
+        ]
+    )
+
+
+def _one_of_each(secrets: list[Node]) -> list[Node]:
+    """A later mention keeps the source that an earlier one gave, unless it has its own."""
+    found: dict[Any, Node] = {}
+    for node in secrets:
+        entries = {"name": node} if isinstance(node.value, str) else node.entries()
+        name = str(entries["name"].value) if "name" in entries else id(node)
+        if name in found and not entries.keys() & {"file", "secret"}:
+            earlier = found[name].entries()
+            entries = {key: earlier[key] for key in earlier.keys() - {"optional"}} | entries
+        found[name] = node.holding(entries)
+    return list(found.values())
+
+
+def _mounts(
+    site: Sequence[Layer], own: Sequence[Layer], converter: Converter
+) -> tuple[list[Node], dict[str, Mount]]:
+    """A list asks for mounts and a map binds them. What the user binds is also asked for."""
+    requests: list[Node] = []
+    bound: dict[str, tuple[Node, bool]] = {}
+    for index, layer in enumerate((*site, *own)):
+        node = layer.get("mounts")
+        if node is not None and isinstance(node.value, dict):
+            bound |= {name: (child, index >= len(site)) for name, child in node.value.items()}
+        elif node is not None:
+            requests = list(_items(node))
+    bindings = {}
+    for name, (node, is_own) in bound.items():
+        if not node.is_null:
+            name_node = Node(name, node.where, node.folder, "quoted")
+            converter.convert(name_node, str, "mounts", item_name)
+            bindings[name] = attrs.evolve(converter.build(node, Mount, f"mounts.{name}"), name=name)
+            if is_own or bindings[name].always:
+                requests.append(name_node)
+    return list({str(node.value): node for node in requests}.values()), bindings

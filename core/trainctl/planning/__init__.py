@@ -1,0 +1,6 @@
+"""From a recipe and a target to a Plan."""
+
+from trainctl.planning.planner import plan, resolve_place
+from trainctl.planning.secrets import read_secrets
+
+__all__ = ["plan", "read_secrets", "resolve_place"]

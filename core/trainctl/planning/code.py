@@ -1,0 +1,66 @@
+"""Snapshot the trees that a recipe names."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import attrs
+
+from trainctl.config.convert import local_path
+from trainctl.config.nodes import Node
+from trainctl.model.job import Job, Source
+from trainctl.snapshot import Snapshot, Tree, redact_url, take_snapshot
+
+S = TypeVar("S", bound=Source)
+
+
+def snapshot_code(
+    job: Job, node: Node, home: Path, outputs: Sequence[str], *, offline: bool
+) -> tuple[Snapshot | None, list[str]]:
+    """The snapshot and warnings. `node` is the recipe's `code`."""
+    if job.code is None:
+        return None, []
+    trees = [_tree(job.code, node, "")]
+    if job.code.overlay:
+        listed = node.entries()["overlay"]
+        nodes = listed.value if isinstance(listed.value, list) else [listed]
+        trees += [
+            _tree(tree, at, tree.to) for tree, at in zip(job.code.overlay, nodes, strict=True)
+        ]
+    unfetched = [tree for tree in trees if offline and tree.git]
+    snapshot = take_snapshot(
+        [tree for tree in trees if tree not in unfetched],
+        home,
+        exclude=[posixpath.join(job.code.cwd, path) for path in job.persist],
+        exclude_folders=[Path(folder) for folder in outputs],
+    )
+    notes = [f"{redact_url(str(tree.git))} is fetched only by `run`" for tree in unfetched]
+    return snapshot, [*snapshot.warnings, *notes]
+
+
+def _tree(source: Source, node: Node, to: str) -> Tree:
+    if source.git is None:
+        if not os.path.isdir(str(source.path)):
+            at = node.entries()["path"] if isinstance(node.value, dict) else node
+            raise at.error("code", f"there is no folder {source.path}")
+        return Tree(path=Path(str(source.path)), to=to)
+    is_remote = re.match(r"[^/]+:", source.git)  # As git tells a URL or HOST:PATH from a path.
+    git = source.git if is_remote else local_path(node.entries()["git"])
+    return Tree(git=git, ref=source.ref, to=to)
+
+
+def without_logins(job: Job) -> Job:
+    """The job with no password or token left in its git URLs."""
+
+    def redacted(source: S) -> S:
+        return attrs.evolve(source, git=source.git and redact_url(source.git))
+
+    if job.code is None:
+        return job
+    overlay = tuple(map(redacted, job.code.overlay))
+    return attrs.evolve(job, code=attrs.evolve(redacted(job.code), overlay=overlay))

@@ -1,0 +1,114 @@
+"""Core's own validation: what is wrong with a job on any backend."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+
+from trainctl.hookspecs import hookimpl
+from trainctl.model.items import Problem
+from trainctl.model.job import EnvEdit, Expand, Job
+from trainctl.model.plan import Context
+
+MAX_ARGUMENT_BYTES = 128 * 1024 - 1  # Linux starts no program with a longer argument or variable.
+
+_LAUNCHERS = r"torchrun|deepspeed|mpirun|mpiexec|horovodrun|srun|accelerate\s+launch"
+_LAUNCHER_MODULES = r"torch\.distributed\.(?:run|launch)|accelerate\.commands\.launch"
+_STARTS_LAUNCHER = (
+    r"(?m)(?:^|[;&|(])\s*(?:(?:exec|env|time|uv run|\w+=\S*)\s+)*(?:\S*/)?"
+    rf"(?:({_LAUNCHERS})|python[\d.]*\s+(?:-\w\s+)*-m\s*({_LAUNCHER_MODULES}))(?!\S)"
+)
+_PER_WORKER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+@hookimpl
+def trainctl_validate(ctx: Context) -> Iterator[Problem]:
+    job = ctx.job
+    yield from _steps(job)
+    yield from _variables(job)
+    yield from _texts(ctx)
+    if job.code is None and job.persist:
+        yield _warning("with `code: none`, `persist` needs a writable working directory")
+    if job.launcher != "none" and (launcher := _launcher_in(job)):
+        yield _warning(
+            f"`run` starts {launcher}, and trainctl starts `run` once per worker; give it the "
+            "training script alone, or set `launcher: none`"
+        )
+    if not ctx.output_lasts:
+        yield _warning(
+            f"nothing will outlast the job: its output folder {ctx.output_dir} is on no lasting "
+            "storage, and each node has its own. Set `output_root` to a mount, or give the "
+            "backend a work folder or claim"
+        )
+
+
+def _warning(message: str) -> Problem:
+    return Problem(message, "warning")
+
+
+def _steps(job: Job) -> Iterator[Problem]:
+    for key in ("setup", "compile", "services", "finalize"):
+        for step in getattr(job, key):
+            if not step.run.strip():
+                yield Problem(f"{step.origin}: {key}: a step's `run` is empty")
+            if step.when != "always" and key != "finalize":
+                yield Problem(f"{step.origin}: {key}: `when` is only for `finalize` steps")
+            if key in ("services", "finalize") and (step.bake or step.inputs or step.outputs):
+                yield Problem(
+                    f"{step.origin}: {key}: `bake`, `inputs` and `outputs` are only for "
+                    "`setup` and `compile` steps"
+                )
+
+
+def _variables(job: Job) -> Iterator[Problem]:
+    for secret in job.secrets:
+        if secret.name in job.env:
+            yield Problem(f"{secret.name} is in both `env` and `secrets`; keep it in one")
+        if secret.name == "TRAINCTL_TOKEN":
+            yield Problem("TRAINCTL_TOKEN is the run's own secret; choose another name")
+    for name, value in job.env.items():
+        if name in _PER_WORKER:
+            yield _warning(f"`env` sets {name}, which trainctl works out for the workers")
+        is_credential = re.search(r"(^|_)(TOKEN|API_KEY|PASSWORD|SECRET|ACCESS_KEY)$", name)
+        if is_credential and isinstance(value, str) and len(value) >= 20:
+            yield _warning(
+                f"{name} looks like a credential, and `env` is stored and shown; "
+                "list it under `secrets`"
+            )
+
+
+def _texts(ctx: Context) -> Iterator[Problem]:
+    job = ctx.job
+    literal = [(f"env.{name}", _literal(value)) for name, value in job.env.items()]
+    if not isinstance(job.run, str):
+        # An argv that starts a shell means its `$` for that shell.
+        words = [word for word in ctx.command if isinstance(word, str)]
+        if not any(re.fullmatch(r"(\S*/)?(ba|da|z)?sh", word) for word in words):
+            literal += [("run", word) for word in words]
+    for key, text in literal:
+        if found := re.search(r"\$\{?(TRAINCTL_\w+)", text):
+            yield _warning(
+                f"{key}: ${found[1]} arrives as typed; to fill it in, write "
+                f"{{expand: '${{{found[1]}}}'}}"
+            )
+    sized = [(f"env.{name}", f"{name}={_literal(value)}") for name, value in job.env.items()]
+    sized += [("run", word.expand if isinstance(word, Expand) else word) for word in ctx.command]
+    for key, text in sized:
+        if len(os.fsencode(text)) > MAX_ARGUMENT_BYTES:
+            yield Problem(f"{key} is longer than the 128 KiB that Linux allows; put it in a file")
+
+
+def _literal(value: str | EnvEdit) -> str:
+    return value if isinstance(value, str) else value.prepend or value.append or ""
+
+
+def _launcher_in(job: Job) -> str | None:
+    if isinstance(job.run, str):
+        script = job.run
+    else:
+        words = [word if isinstance(word, str) else word.expand for word in job.run]
+        is_shell = len(words) > 2 and words[0].endswith("sh") and words[1].endswith("c")
+        script = words[2] if is_shell else " ".join(re.sub(r"[\s;&|(]", "_", w) for w in words)
+    found = re.search(_STARTS_LAUNCHER, script)
+    return found and (found[1] or found[2])

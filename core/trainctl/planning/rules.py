@@ -1,0 +1,77 @@
+"""Core's diagnosis rules: failures that look the same on all hardware."""
+
+from __future__ import annotations
+
+from trainctl.hookspecs import hookimpl
+from trainctl.model.items import Rule
+
+_ELSEWHERE = "This rank lost a peer. The cause is in the log of the rank that ended first."
+
+_RULES = (
+    Rule(
+        name="core.fabric",
+        pattern=r"check\.(fabric|leader): ",
+        kind="network",
+        advice="Check the node's network devices and their driver, or keep the job off that node.",
+    ),
+    Rule(
+        name="core.shm",
+        pattern=r"insufficient shared memory \(shm\)|out of shared memory"
+        r"|unable to (write to file|allocate shared memory\(shm\) for file) </torch_",
+        advice="/dev/shm is full. Give the container more, or use fewer data-loader workers.",
+    ),
+    Rule(
+        name="core.host_memory",
+        pattern=r"\b(_Array)?MemoryError\b|std::bad_alloc|Cannot allocate memory"
+        r"|DefaultCPUAllocator: (can't allocate|not enough) memory|oom[-_]kill event"
+        r"|DataLoader worker \(pid \d+\) is killed by signal: Killed",
+        kind="oom",
+        advice="The node ran out of main memory. Ask for more, or use fewer data-loader workers.",
+    ),
+    Rule(
+        name="core.disk_full",
+        pattern=r"No space left on device|Disk quota exceeded"
+        r"|PytorchStreamWriter failed writing file",
+        advice="A disk or a quota is full. Make room, or set `output_root` to larger storage.",
+    ),
+    Rule(
+        name="core.port_in_use",
+        pattern=r"EADDRINUSE|[Aa]ddress already in use",
+        kind="network",
+        advice="Another process has the port. Use $MASTER_PORT, not a fixed one; a program that "
+        "starts its own workers needs `launcher: none`.",
+    ),
+    Rule(
+        name="core.missing_module",
+        pattern=r"ModuleNotFoundError: No module named|python[\d.]*: No module named",
+        advice="Install it in the image or under `setup`, enter its environment with `activate`, "
+        "or add its folder to `code.pythonpath`.",
+    ),
+    Rule(
+        name="core.peer_closed",
+        pattern=r"Connection (closed|reset) by (remote )?peer|gloo/transport/.*Broken pipe",
+        echo=True,
+        advice=_ELSEWHERE,
+    ),
+    Rule(
+        name="core.store_closed",
+        pattern=r"Failed to recv, got 0 bytes|failed to recv, got 0 bytes"
+        r"|(recvValue|recvVector|sendBytes) failed on SocketImpl"
+        r"|TCPStore server has shut down too early|DistNetworkError: Broken pipe"
+        r"|RendezvousConnectionError|RendezvousClosedError",
+        echo=True,
+        advice=_ELSEWHERE,
+    ),
+    Rule(
+        name="core.remote_error",
+        pattern=r"ncclRemoteError|remote process exited or there was a network error"
+        r"|JAX distributed service detected fatal errors",
+        echo=True,
+        advice=_ELSEWHERE,
+    ),
+)
+
+
+@hookimpl
+def trainctl_diagnose() -> tuple[Rule, ...]:
+    return _RULES

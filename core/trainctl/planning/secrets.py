@@ -1,0 +1,100 @@
+"""Read the values of secrets on the submitter's machine, and keep them out of the plan."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from trainctl.errors import UsageError
+from trainctl.model.job import Job, Secret
+from trainctl.model.plan import Plan
+
+MAX_SECRET_BYTES = 64 * 1024
+_SHORTEST_SOUGHT = 8  # A shorter value turns up in other text by chance.
+
+
+def read_secrets(job: Job) -> dict[str, str]:
+    """The values that the submitter supplies: all but those that a cluster's Secret holds."""
+    found = {secret: _read(secret) for secret in job.secrets if not secret.secret}
+    missing = [secret for secret, value in found.items() if not value and not secret.optional]
+    if missing:
+        first = missing[0]
+        state = f"its file {first.file} is missing or empty" if first.file else "it is not set"
+        others = f" (nor is {', '.join(s.name for s in missing[1:])})" if missing[1:] else ""
+        raise UsageError(
+            f"the secret {first.name} is needed, but {state}{others}; export it, bind it in the "
+            f"target, or write {{name: {first.name}, optional: true}}"
+        )
+    return {secret.name: value for secret, value in found.items() if value}
+
+
+def _read(secret: Secret) -> str | None:
+    if not secret.file:
+        return os.environ.get(secret.name)
+    try:
+        with open(secret.file, "rb") as file:
+            data = file.read(MAX_SECRET_BYTES + 1)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise UsageError(
+            f"cannot read the secret {secret.name} from {secret.file}: {error.strerror}"
+        ) from error
+    if len(data) > MAX_SECRET_BYTES or b"\0" in data:
+        raise UsageError(
+            f"the secret {secret.name} becomes a variable, so {secret.file} must be text "
+            f"(not UTF-16) of at most {MAX_SECRET_BYTES // 1024} KiB"
+        )
+    return data.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
+
+
+def refuse_leaks(plan: Plan) -> None:
+    """A plan is stored and shown, so a secret pasted into it would be too."""
+    for secret in plan.job.secrets:
+        value = None
+        # A pipe can be read only once, and submitting reports a file that cannot be read.
+        if not secret.file or os.path.isfile(secret.file):
+            with contextlib.suppress(UsageError):
+                value = _read(secret)
+        if not value or len(value) < _SHORTEST_SOUGHT:
+            continue
+        for part, holder in _parts(plan).items():
+            if any(value in text for text in _texts(holder)):
+                raise UsageError(
+                    f"the value of the secret {secret.name} is written out in {part}, where it "
+                    f"would be stored and shown; have the program read ${secret.name}, or write "
+                    f"{{expand: '${{{secret.name}}}'}}"
+                )
+
+
+def _parts(plan: Plan) -> dict[str, Any]:
+    steps = [step for phase in plan.steps.values() for step in phase]
+    return {
+        "the command": plan.command,
+        "the image": plan.job.image,
+        "the job's name": plan.job.name,
+        "the options": plan.options,
+        "the labels": plan.labels,
+        "the mounts": [mount.options for mount in plan.mounts],
+        "a plugin's resources": plan.pieces,
+        **{f"{v.name} ({v.origin})": v.value for v in (*plan.env, *plan.user_env)},
+        **{f"{s.name} ({s.origin})": s.run for s in (*steps, *plan.services)},
+        **{f"{w.name} ({w.origin})": w.run for w in plan.wrappers},
+    }
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from _texts(list(value.values()))
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from _texts(item)
+    elif attrs.has(type(value)):
+        fields = attrs.asdict(value, recurse=False)
+        yield from _texts([item for name, item in fields.items() if name != "origin"])
