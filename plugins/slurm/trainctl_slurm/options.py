@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from typing import ClassVar, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Literal
 
 import attrs
 
@@ -23,6 +24,7 @@ _SET_BY_TRAINCTL = {
     "--array": "submit one run for each element",
     "--clusters": "set the option `ssh` to that cluster's login host",
     "--wrap": "set `run` in the recipe",
+    "--parsable": "trainctl reads the job's id itself",
     "--wait": "`trainctl run` follows the job",
     "--test-only": "use `trainctl doctor`",
 }
@@ -37,6 +39,7 @@ _SHORT_FLAGS = {
     "-N": "--nodes",
     "-n": "--ntasks",
     "-o": "--output",
+    "-p": "--partition",
     "-s": "--oversubscribe",
     "-t": "--time",
     "-W": "--wait",
@@ -46,6 +49,16 @@ _SHORT_FLAGS = {
 def flag_of(argument: str) -> str:
     """The long name of the Slurm flag that an argument sets."""
     return _SHORT_FLAGS.get(argument[:2]) or re.split(r"[= ]", argument)[0]
+
+
+def given(arguments: Sequence[str], *flags: str) -> str | None:
+    """The last value that raw arguments give one of these flags; empty for a flag without one."""
+    value = None
+    for word, following in zip(arguments, (*arguments[1:], "-"), strict=False):
+        if flag_of(word) in flags:
+            attached = word.partition("=")[2] if word.startswith("--") else word[2:]
+            value = attached or ("" if following.startswith("-") else following)
+    return value
 
 
 def _one_line(value: str) -> None:
@@ -84,14 +97,26 @@ def _variable(value: str) -> None:
         raise ValueError(f"{value} would change the job; use an option or `sbatch_args`")
 
 
+def _absolute(value: str) -> None:
+    _one_line(value)
+    if not value.startswith("/"):
+        raise ValueError(f"{value!r} must be an absolute path on the nodes")
+
+
+def _workdir(value: str) -> None:
+    _one_line(value)
+    if not re.match(r"/|~/|~$|\$", value):
+        raise ValueError(f"{value!r} must start with /, ~/ or a variable, such as $SCRATCH")
+
+
 def _bind(value: str) -> None:
     _one_line(value)
     if not re.fullmatch(r"/[^:]*(:/[^:]*)?(:r[ow])?", value):
         raise ValueError(f"{value!r} must be /SOURCE[:/TARGET][:ro]")
 
 
-def _text(help: str) -> str | None:
-    return option(None, help=help, check=_one_line)  # type: ignore[no-any-return]
+def _text(help: str, check: Callable[[str], None] = _one_line) -> Any:
+    return option(None, help=help, check=check)
 
 
 @attrs.frozen(kw_only=True)
@@ -105,8 +130,9 @@ class SlurmOptions:
         (), help="Further arguments of `ssh`, such as `[-F, FILE]`.", check=_one_line
     )
     workdir: str | None = _text(
-        "A folder that the login host and all nodes share; `~` and `${USER}` are filled in there. "
-        "By default `slurm` in the state folder."
+        "A folder that the login host and all nodes share; `~` and `$NAME` are filled in there. "
+        "By default `slurm` in its state folder.",
+        _workdir,
     )
     partition: str | None = _text("The partition, or several with commas.")
     account: str | None = _text("The account to charge.")
@@ -146,11 +172,13 @@ class SlurmOptions:
         None, help="A bash script run on each node before the agent, such as a registry login."
     )
     node_workdir: str | None = _text(
-        "A folder on each node's own disk to unpack the code in; by default under `workdir`."
+        "A folder on each node's own disk to unpack the code in; by default under `workdir`.",
+        _absolute,
     )
     chdir: str | None = _text(
         "Where a job with `code: none` starts; by default where it was submitted, or as the "
-        "container runtime chooses."
+        "container runtime chooses.",
+        _absolute,
     )
     container: Literal["pyxis", "apptainer", "docker", "none"] | None = option(
         None, help="What runs `image`; by default `apptainer` for `.sif` and `pyxis` for `.sqsh`."
@@ -183,4 +211,4 @@ class SlurmPiece(Piece):
     """Folders for the container, each `SOURCE[:TARGET][:ro]`."""
     docker_args: tuple[str, ...] = ()
     node_setup: str = ""
-    """A bash script run on each node before the agent, and before Docker or Apptainer starts."""
+    """A bash script run on each node before the agent: outside the container, except in pyxis."""

@@ -19,10 +19,13 @@ from trainctl import (
     RunInfo,
     Scheduler,
     Site,
+    SpoolReader,
 )
 from trainctl_slurm.options import SlurmOptions
 
 if TYPE_CHECKING:
+    from trainctl_slurm.host import Host
+    from trainctl_slurm.job import SlurmJob
     from trainctl_slurm.watch import Watcher
 
 
@@ -33,12 +36,14 @@ class SlurmScheduler(Scheduler):
     poll_interval = 1.0  # of the job's files; the controller is asked far less often
 
     def __init__(self) -> None:
-        self._watchers: dict[str, Watcher] = {}
+        self._hosts: dict[tuple[str | None, ...], Host] = {}
+        self._watchers: dict[tuple[str | None, str], Watcher] = {}
 
     def site(self, job: Job, machine: Machine, options: Options, *, offline: bool) -> Site:
         from trainctl_slurm.cluster import describe_site
 
-        return describe_site(job, options.of(SlurmOptions), offline=offline)
+        host = None if offline else self._host(options)
+        return describe_site(job, options.of(SlurmOptions), host)
 
     def render(self, plan: Plan) -> Request:
         from trainctl_slurm.script import render
@@ -50,36 +55,46 @@ class SlurmScheduler(Scheduler):
     ) -> Ref:
         from trainctl_slurm.submit import submit
 
-        return submit(plan, request, secrets, progress)
+        return submit(self._host(plan.options), plan, request, secrets, progress)
 
     def observe(self, ref: Ref) -> Observation:
         from trainctl_slurm.watch import Watcher
 
-        if ref["folder"] not in self._watchers:
-            self._watchers[ref["folder"]] = Watcher(ref)
-        return self._watchers[ref["folder"]].observe()
+        if (key := (ref["ssh"], ref["folder"])) not in self._watchers:
+            self._watchers[key] = Watcher(self._job(ref))
+        return self._watchers[key].observe()
 
     def logs(self, ref: Ref, nodes: Sequence[int] | None, *, follow: bool) -> LogReader:
-        from trainctl_slurm.logs import read_logs
+        from trainctl_slurm.spool import spool_of
 
-        return read_logs(ref, nodes, follow=follow)
+        return SpoolReader(spool_of(self._host(ref), ref["folder"]), nodes)
 
     def cancel(self, ref: Ref, *, force: bool) -> None:
-        from trainctl_slurm.job import SlurmJob
-
-        SlurmJob(ref).cancel(force=force)
+        self._watchers.pop((ref["ssh"], ref["folder"]), None)  # what it knows may be old
+        agents_run = not force and self.observe(ref).state == "running"
+        self._job(ref).cancel(force=force, agents_run=agents_run)
 
     def exec(self, ref: Ref, node: int, command: Sequence[str], *, tty: bool) -> int:
-        from trainctl_slurm.job import SlurmJob
-
-        return SlurmJob(ref).exec(node, command, tty=tty)
+        return self._job(ref).exec(node, command, tty=tty)
 
     def doctor(self, plan: Plan) -> Iterable[Finding]:
         from trainctl_slurm.doctor import examine
 
-        return examine(plan)
+        return examine(self._host(plan.options), plan)
 
     def find(self, options: Options) -> Iterable[tuple[RunInfo, Ref]]:
         from trainctl_slurm.job import find_jobs
 
-        return find_jobs(options.of(SlurmOptions))
+        return find_jobs(self._host(options), options.of(SlurmOptions))
+
+    def _job(self, ref: Ref) -> SlurmJob:
+        from trainctl_slurm.job import SlurmJob
+
+        return SlurmJob(self._host(ref), ref)
+
+    def _host(self, place: Options | Ref) -> Host:
+        from trainctl_slurm.host import Host
+
+        if (key := (place["ssh"], *place["ssh_args"])) not in self._hosts:
+            self._hosts[key] = Host(place["ssh"], place["ssh_args"])
+        return self._hosts[key]

@@ -1,0 +1,188 @@
+"""What is found out about the cluster before a job is planned."""
+
+from __future__ import annotations
+
+import os
+import re
+from shlex import quote
+
+import attrs
+
+from trainctl import Job, Site, TrainctlError, UsageError, state_home
+from trainctl_slurm.containers import runtime_of
+from trainctl_slurm.host import Host
+from trainctl_slurm.options import SlurmOptions, given
+
+_VARIABLE = re.compile(r"(^~(?=/|$)|\$\{\w+\}|\$\w+)")
+_REMOTE_WORKDIR = '"${TRAINCTL_HOME:-${XDG_STATE_HOME:-$HOME/.local/state}/trainctl}/slurm"'
+_SINFO = "Partition:|,Time:|,DefaultTime:|,PreemptMode:|,Nodes:|,CPUs:|,Gres:|,Available:|"
+
+
+@attrs.frozen(kw_only=True)
+class NodeGroup:
+    """Nodes of one partition that are alike."""
+
+    partition: str
+    up: bool
+    count: int
+    cpus: int
+    gpus: dict[str, int]
+    """By Slurm's type, which may be empty."""
+    max_time: int | None
+    default_time: int | None
+    preemptible: bool
+
+    def gpus_of(self, kind: str | None) -> int:
+        return self.gpus.get(kind, 0) if kind else sum(self.gpus.values())
+
+
+@attrs.frozen(kw_only=True)
+class Cluster:
+    """`Site.facts["slurm"]`. What could not be asked is None."""
+
+    workdir: str
+    cwd: str
+    groups: tuple[NodeGroup, ...] | None = None
+    """The nodes of the partitions that the job may run in."""
+    preemption_grace: int | None = None
+    """Seconds from TERM to KILL, where the job can be preempted."""
+
+
+def describe_site(job: Job, options: SlurmOptions, host: Host | None) -> Site:
+    cluster = _discover(options, host) if host else _assume(options)
+    if re.search(r"[%\\\x00-\x1f]", cluster.workdir) or not cluster.workdir.startswith("/"):
+        raise UsageError(
+            f"Slurm cannot use {cluster.workdir!r} as `workdir`: "
+            "choose an absolute path with no % and no backslash"
+        )
+    return Site(
+        storage=cluster.workdir,
+        # Apptainer's images are read-only, so pip installs into the shared home folder.
+        shared_environment=runtime_of(job.image, options) in ("none", "apptainer"),
+        gpus_per_node=gpus_in_gres(options),
+        facts={"slurm": cluster},
+    )
+
+
+def gpus_in_gres(options: SlurmOptions) -> int | None:
+    """The GPUs a node that the user asked for in Slurm's own words."""
+    if per_node := given(options.sbatch_args, "--gpus-per-node", "--gpus-per-task"):
+        return sum(map(int, re.findall(r"(?:^|[:,])(\d+)(?=,|$)", per_node)))
+    gres = given(options.sbatch_args, "--gres") or options.gres or ""
+    return sum(_gpus(gres).values()) or None
+
+
+def workdir_word(options: SlurmOptions) -> str:
+    """The work folder as one word of bash, for the login host to fill in."""
+    if options.workdir is None:
+        return _REMOTE_WORKDIR if options.ssh else quote(str(state_home() / "slurm"))
+    parts = _VARIABLE.split(options.workdir)
+    return "".join(
+        f'"${{{_name(part)}:?is not set}}"' if index % 2 else quote(part)
+        for index, part in enumerate(parts)
+    )
+
+
+def _name(variable: str) -> str:
+    return "HOME" if variable == "~" else variable.strip("${}")
+
+
+def _assume(options: SlurmOptions) -> Cluster:
+    def fill(match: re.Match[str]) -> str:
+        name = _name(match[0])
+        placeholder = f"{'' if match.start() else '/'}<{name} on {options.ssh or 'the cluster'}>"
+        return placeholder if options.ssh else os.environ.get(name, placeholder)
+
+    if options.workdir is None and not options.ssh:
+        workdir = str(state_home() / "slurm")
+    else:
+        workdir = _VARIABLE.sub(fill, options.workdir or "~/.local/state/trainctl/slurm")
+    cwd = _VARIABLE.sub(fill, "~") if options.ssh else os.getcwd()
+    return Cluster(workdir=os.path.normpath(workdir), cwd=cwd)
+
+
+def _discover(options: SlurmOptions, host: Host) -> Cluster:
+    reply = host.run(
+        "command -v sbatch >/dev/null || exit 100\n"
+        f"(: {workdir_word(options)}) || exit 101\n"
+        f"printf '%s\\0' {workdir_word(options)} \"$PWD\"\n"
+        f"sinfo --all --exact --noheader --Format={quote(_SINFO)}"
+    )
+    if reply.code == 100:
+        advice = (
+            "Check that it is a login host, and that a login shell there finds Slurm."
+            if options.ssh
+            else "Run trainctl on a login host, or name one with `-o ssh=HOST`."
+        )
+        raise TrainctlError(f"there is no `sbatch` on {host.name}. {advice}")
+    if reply.code == 101:
+        unset = reply.error.split(": ")[-2]
+        raise UsageError(f"`workdir` names ${unset}, which is not set on {host.name}")
+    if "Unable to contact" in reply.error or "configuration" in reply.error:
+        raise TrainctlError(f"Slurm does not answer on {host.name}: {reply.error}")
+    workdir, cwd, table = reply.text.split("\0")
+    # Some sites keep sinfo from their users; sbatch is then the only judge.
+    groups = None if reply.code else parse_groups(table, partition_of(options))
+    preemptible = [group.partition for group in groups or () if group.preemptible]
+    return Cluster(
+        workdir=os.path.normpath(workdir),
+        cwd=cwd,
+        groups=groups,
+        preemption_grace=_preemption_grace(host, preemptible[0]) if preemptible else None,
+    )
+
+
+def partition_of(options: SlurmOptions) -> str | None:
+    return given(options.sbatch_args, "--partition") or options.partition
+
+
+def parse_groups(table: str, partitions: str | None) -> tuple[NodeGroup, ...]:
+    groups = []
+    for line in table.splitlines():
+        if len(fields := [field.strip() for field in line.split("|")]) < 8:
+            continue
+        name, max_time, default_time, preempt, count, cpus, gres, available = fields[:8]
+        chosen = name.rstrip("*") in partitions.split(",") if partitions else name.endswith("*")
+        if chosen and count != "0":
+            groups.append(
+                NodeGroup(
+                    partition=name.rstrip("*"),
+                    up=available == "up",
+                    count=int(count),
+                    cpus=int(cpus.rstrip("+")),
+                    gpus=_gpus(gres),
+                    max_time=slurm_seconds(max_time),
+                    default_time=slurm_seconds(default_time),
+                    preemptible="REQUEUE" in preempt or "CANCEL" in preempt,
+                )
+            )
+    return tuple(groups)
+
+
+def _gpus(gres: str) -> dict[str, int]:
+    """`gpu:h100:8(S:0-1),nvme:1` is 8 of the type h100."""
+    found = {}
+    for item in re.sub(r"\(.*?\)", "", gres).split(","):
+        name, *rest = item.removeprefix("gres/").removeprefix("gres:").split(":")
+        if name == "gpu":
+            count = int(rest.pop()) if rest and rest[-1].isdigit() else 1
+            found[rest[0] if rest else ""] = count
+    return found
+
+
+def slurm_seconds(text: str) -> int | None:
+    """Read a time as Slurm does: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S. None is no limit."""
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)):
+        return None
+    parts = [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    clock = sum(part * unit for part, unit in zip(parts, units, strict=False))
+    return int(match[1] or 0) * 86400 + clock or None
+
+
+def _preemption_grace(host: Host, partition: str) -> int | None:
+    text = host.run(f"scontrol show partition {quote(partition)}; scontrol show config").text
+    if re.search(r"PreemptType\s*= preempt/qos", text):
+        return None  # the QOS has the GraceTime, and decides whether the job can be preempted
+    waits = re.findall(r"(?:GraceTime=|KillWait\s*= )(\d+)", text)
+    return sum(map(int, waits)) if waits else None

@@ -1,0 +1,125 @@
+"""How each container runtime is given the image, the folders and the devices."""
+
+from __future__ import annotations
+
+import re
+from pathlib import PurePosixPath
+
+import attrs
+
+from trainctl import Plan, UsageError
+from trainctl_slurm.options import SlurmOptions, SlurmPiece
+
+
+@attrs.frozen(kw_only=True)
+class Container:
+    runtime: str
+    name: str
+    image: str = ""
+    arguments: tuple[str, ...] = ()
+    """Of srun for pyxis, else of the runtime's own command."""
+    device_globs: tuple[str, ...] = ()
+    """Matched on each node, for Docker."""
+
+
+def runtime_of(image: str | None, options: SlurmOptions) -> str:
+    if image is None:
+        return "none"
+    if options.container:
+        return options.container
+    if image.endswith((".sif", ".sqsh", ".squashfs")):
+        return "apptainer" if image.endswith(".sif") else "pyxis"
+    raise UsageError(
+        f"the recipe names the image {image}, but nothing says what runs images on this cluster. "
+        "Set the option `container` to pyxis, apptainer or docker, or to none to run without it."
+    )
+
+
+def container_of(plan: Plan, workdir: str, chdir: str | None, *, gpus: bool) -> Container:
+    options = plan.options.of(SlurmOptions)
+    runtime, name = runtime_of(plan.job.image, options), f"trainctl-{plan.run_id}"
+    _check_mounts(plan, runtime)
+    if runtime == "none" or plan.job.image is None:
+        return Container(runtime="none", name=name)
+    image, binds = _image(plan.job.image, runtime), _binds(plan, workdir)
+
+    if runtime == "pyxis":
+        if options.container_args:
+            raise UsageError("pyxis takes its arguments from srun: use `srun_args`")
+        flags = [
+            f"--container-image={image}",
+            f"--container-name={name}",
+            f"--container-mounts={','.join(binds)}",
+            "--container-writable",
+            "--no-container-mount-home",  # its ~/.local would hide the image's packages
+            *([f"--container-workdir={chdir}"] if chdir else []),
+        ]
+        return Container(runtime=runtime, name=name, image=image, arguments=tuple(flags))
+    if runtime == "apptainer":
+        flags = [
+            *(["--nv"] if gpus else []),
+            *(f"--bind={bind}" for bind in binds),
+            *([f"--pwd={chdir}"] if chdir else []),
+            *options.container_args,
+        ]
+        return Container(runtime=runtime, name=name, image=image, arguments=tuple(flags))
+
+    flags = [
+        *("--network=host", "--ipc=host", "--uts=host"),
+        *("--ulimit=memlock=-1", "--ulimit=stack=67108864"),
+        *(f"--volume={bind}" for bind in binds),
+        *(f"--env={variable}" for variable in ("USER", "SLURM_JOB_ID", *options.pass_env)),
+        *([f"--workdir={chdir}"] if chdir else []),
+        *(word for piece in plan.pieces_of(SlurmPiece) for word in piece.docker_args),
+        *options.container_args,
+    ]
+    devices = (None if gpus else plan.machine.accelerators, plan.machine.fabric)
+    globs = tuple(kind.files for kind in devices if kind and kind.count and kind.files)
+    return Container(
+        runtime=runtime, name=name, image=image, arguments=tuple(flags), device_globs=globs
+    )
+
+
+def _check_mounts(plan: Plan, runtime: str) -> None:
+    for mount in plan.mounts:
+        if mount.path is None:
+            raise UsageError(
+                f"Slurm cannot mount the {'claim' if mount.claim else 'bucket'} {mount.name!r}; "
+                f"bind it to a folder of the nodes, as with `--mount {mount.name}=PATH`"
+            )
+        if runtime == "none" and mount.location != mount.path:
+            raise UsageError(
+                f"the mount {mount.name!r} can only appear at {mount.at} in a container; "
+                "remove its `at`, or name an image"
+            )
+
+
+def _image(image: str, runtime: str) -> str:
+    if image.startswith("/") or "://" in image:
+        return image
+    if image.startswith((".", "~")) or image.endswith((".sif", ".sqsh", ".squashfs")):
+        raise UsageError(f"give the image {image} by its absolute path on the nodes")
+    if runtime == "apptainer":
+        return f"docker://{image}"
+    if runtime == "pyxis" and "#" not in image:  # enroot ends a registry's name with #
+        return re.sub(r"^([^/]*[.:][^/]*|localhost)/", r"\1#", image)
+    return image
+
+
+def _binds(plan: Plan, workdir: str) -> list[str]:
+    folders = [(workdir, workdir, False)]
+    folders += [(str(mount.path), mount.location, mount.read_only) for mount in plan.mounts]
+    extra = [bind for piece in plan.pieces_of(SlurmPiece) for bind in piece.mounts]
+    for bind in (*extra, *plan.options.of(SlurmOptions).mounts):
+        source, _, target = re.sub(":r[ow]$", "", bind).partition(":")
+        folders.append((source, target or source, bind.endswith(":ro")))
+    for folder in (plan.output_dir, plan.options.of(SlurmOptions).node_workdir):
+        if folder and not any(PurePosixPath(folder).is_relative_to(at) for _, at, _ in folders):
+            folders.append((folder, folder, False))
+
+    binds = {}
+    for source, target, read_only in folders:
+        if re.search("[:,]", source + target):
+            raise UsageError(f"a container cannot be given {source}: its path has a : or a comma")
+        binds[target] = f"{source}:{target}{':ro' if read_only else ''}"
+    return list(binds.values())

@@ -1,0 +1,100 @@
+"""`trainctl doctor`: whether the plan could run. It submits nothing and writes nothing."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from shlex import quote
+
+from trainctl import Finding, Plan
+from trainctl_slurm.allocation import gpus_to_request
+from trainctl_slurm.cluster import Cluster, partition_of
+from trainctl_slurm.containers import runtime_of
+from trainctl_slurm.host import Host
+from trainctl_slurm.options import SlurmOptions
+from trainctl_slurm.script import render
+from trainctl_slurm.submit import exports
+
+_LOCAL_FILE_SYSTEMS = ("tmpfs", "ramfs", "overlayfs", "ext2/ext3", "xfs", "btrfs")
+
+
+def examine(host: Host, plan: Plan) -> Iterator[Finding]:
+    if plan.offline:  # the cluster could not be asked, and planning has said why
+        return
+    cluster: Cluster = plan.site.facts["slurm"]
+    options, request = plan.options.of(SlurmOptions), render(plan)
+    yield Finding("slurm", "ok", f"{host.run('sbatch --version').text.strip()} on {host.name}")
+    yield _workdir(host, cluster.workdir)
+    yield from _nodes(plan, cluster, options)
+    yield from _container(host, plan, options)
+    for mount in plan.mounts:
+        yield _exists(host, f"mount {mount.name}", str(mount.path))
+    if host.run("sacct --noheader --allocations --starttime=now").code:
+        yield Finding("accounting", "ok", "off: old jobs' results come from their files")
+    reply = host.run(f"{exports(plan)}printf %s {quote(request.text)} | sbatch --test-only")
+    said = re.sub(r"sbatch: (error: )?(Job \d+ )?", "", reply.error)
+    yield Finding("sbatch --test-only", "error" if reply.code else "ok", said)
+
+
+def _workdir(host: Host, workdir: str) -> Finding:
+    reply = host.run(
+        f'path={quote(workdir)}; until [[ -e $path ]]; do path=$(dirname "$path"); done\n'
+        '[[ -d $path && -w $path ]] && stat --file-system --format=%T "$path"'
+    )
+    if reply.code:
+        return Finding("workdir", "error", f"you cannot write to {workdir}; set `workdir`")
+    if (kind := reply.text.strip()) in _LOCAL_FILE_SYSTEMS:
+        detail = f"{workdir} is on a disk of {host.name} ({kind}); the nodes must see it too"
+        return Finding("workdir", "warning", detail)
+    return Finding("workdir", "ok", f"{workdir} ({kind})")
+
+
+def _nodes(plan: Plan, cluster: Cluster, options: SlurmOptions) -> Iterator[Finding]:
+    if cluster.groups is None:
+        yield Finding("partition", "warning", "sinfo gives no answer, so it was not checked")
+        return
+    if not cluster.groups:
+        name = partition_of(options)
+        problem = f"{name} does not exist or has no nodes" if name else "there is no default"
+        yield Finding("partition", "error", f"{problem}; choose one that `sinfo` lists")
+        return
+    names = ", ".join(dict.fromkeys(group.partition for group in cluster.groups))
+    longest = max(group.max_time or float("inf") for group in cluster.groups)
+    if not any(group.up for group in cluster.groups):
+        yield Finding("partition", "error", f"{names} is not up")
+    elif (plan.job.time_limit or 0) > longest:
+        yield Finding("partition", "error", f"{names} allows {longest:g}s; lower `time_limit`")
+    else:
+        yield Finding("partition", "ok", names)
+
+    gpus, cpus = gpus_to_request(plan, cluster), options.cpus_per_node or 1
+    count = sum(
+        group.count
+        for group in cluster.groups
+        if group.gpus_of(options.gpu_type) >= gpus and group.cpus >= cpus
+    )
+    detail = f"{count} have at least {gpus} GPUs and {cpus} CPUs; the job needs {plan.job.nodes}"
+    yield Finding("nodes", "ok" if count >= plan.job.nodes else "error", detail)
+
+
+def _container(host: Host, plan: Plan, options: SlurmOptions) -> Iterator[Finding]:
+    runtime = runtime_of(plan.job.image, options)
+    if runtime == "none" or plan.job.image is None:
+        return
+    if runtime == "pyxis":
+        if host.run("srun --help | grep -q -e --container-image").code:
+            yield Finding("container", "error", "srun has no pyxis; set the option `container`")
+        else:
+            yield Finding("container", "ok", runtime)
+    elif host.run(f"command -v {runtime}").code:
+        yield Finding("container", "warning", f"{host.name} has no {runtime}; the nodes need it")
+    else:
+        yield Finding("container", "ok", runtime)
+    if plan.job.image.startswith("/"):
+        yield _exists(host, "image", plan.job.image)
+
+
+def _exists(host: Host, name: str, path: str) -> Finding:
+    if host.run(f"test -r {quote(path)}").code:
+        return Finding(name, "warning", f"{host.name} cannot read {path}; the nodes must")
+    return Finding(name, "ok", path)

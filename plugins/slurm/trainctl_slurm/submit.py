@@ -1,0 +1,125 @@
+"""Staging a job's files under `workdir`, and handing its script to sbatch."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import tarfile
+from collections.abc import Mapping, Sequence
+from shlex import join, quote
+from typing import IO
+
+from trainctl import Blob, Plan, Progress, Ref, Request, TrainctlError, UnreachableError
+from trainctl_slurm.host import Host
+from trainctl_slurm.job import SlurmJob
+from trainctl_slurm.options import SlurmOptions
+
+# They exist from the start and are written in place, as NFS remembers that a file was missing.
+_SIGNAL_FILES = ("stop", "verdict", "cancelled", "ended")
+
+
+def submit(
+    host: Host, plan: Plan, request: Request, secrets: Mapping[str, str], progress: Progress
+) -> Ref:
+    folder = request.ref["folder"]
+    files = {
+        "job.sh": request.text,
+        "exec.sh": request.data,
+        "plan.json": plan.to_json(),
+        "secrets.json": json.dumps(dict(secrets)),
+        "run.json": json.dumps(plan.info.to_json()),
+        **dict.fromkeys(_SIGNAL_FILES, ""),
+    }
+    missing = _prepare(host, plan, folder)
+    try:
+        host.send(
+            f"cd {quote(folder)} && tar -xmf - --no-same-owner",
+            lambda stream: _write_archive(stream, files, missing, progress),
+            f"copy the job to {folder}",
+        )
+        return {**request.ref, "job": _sbatch(host, plan, folder, missing)}
+    except BaseException as error:
+        _withdraw(SlurmJob(host, request.ref), plan, error)
+        raise
+
+
+def _prepare(host: Host, plan: Plan, folder: str) -> list[Blob]:
+    """Make the job's folder, and give the blobs that `workdir` lacks."""
+    blobs = {blob.digest: blob for blob in plan.blobs}
+    workdir = plan.site.storage or ""
+    # `touch` keeps a scratch file system's purge away from what is still used.
+    reply = host.check(
+        f"mkdir -p {quote(workdir)}/{{blobs,jobs}}\n"
+        f"mkdir -m 700 {quote(folder)} {quote(folder)}/spool\n"
+        f"cd {quote(workdir)}/blobs\n"
+        f"touch -c {join(blobs)} || :\n"
+        f"find {join(blobs)} -readable -printf '%f %s\\n' || :",
+        "write to `workdir`",
+    )
+    present = set(reply.text.splitlines())
+    return [blob for blob in blobs.values() if f"{blob.digest} {blob.size}" not in present]
+
+
+def _write_archive(
+    stream: IO[bytes], files: Mapping[str, str], blobs: Sequence[Blob], progress: Progress
+) -> None:
+    def header(name: str, size: int) -> bytes:
+        entry = tarfile.TarInfo(name)
+        entry.size, entry.mode = size, 0o600
+        return entry.tobuf(tarfile.GNU_FORMAT)
+
+    for name, text in files.items():
+        data = os.fsencode(text)
+        stream.write(header(name, len(data)) + data + bytes(-len(data) % tarfile.BLOCKSIZE))
+    done, total = 0, sum(blob.size for blob in blobs)
+    for blob in blobs:
+        stream.write(header(blob.digest, blob.size))
+        with open(blob.path, "rb") as file:
+            while chunk := file.read(1 << 20):
+                stream.write(chunk)
+                done += len(chunk)
+                progress("code", done, total)
+        stream.write(bytes(-blob.size % tarfile.BLOCKSIZE))
+    stream.write(bytes(2 * tarfile.BLOCKSIZE))
+
+
+def _sbatch(host: Host, plan: Plan, folder: str, sent: Sequence[Blob]) -> str:
+    from submitit import SlurmExecutor
+    from submitit.core.utils import FailedSubmissionError
+
+    if sent:  # only whole blobs get their names
+        names = join(blob.digest for blob in sent)
+        host.check(f"cd {quote(folder)}\nmv -f {names} ../../blobs/", "store the code")
+    reply = host.run(f"cd {quote(folder)} || exit\n{exports(plan)}sbatch job.sh")
+    if reply.code:
+        raise TrainctlError(
+            f"sbatch refused the job: {reply.error}\n"
+            "`trainctl doctor` checks the options against the cluster, "
+            "and `trainctl render` shows the script."
+        )
+    try:
+        job = SlurmExecutor._get_job_id_from_submission_command(reply.text)
+    except FailedSubmissionError:
+        raise TrainctlError(f"sbatch gave no job id: {reply.text} {reply.error}") from None
+    host.run(f"echo {job} >{quote(folder)}/job-id")
+    return job
+
+
+def exports(plan: Plan) -> str:
+    names = plan.options.of(SlurmOptions).pass_env
+    return "".join(f"export {n}={quote(os.environ[n])}\n" for n in names if n in os.environ)
+
+
+def _withdraw(job: SlurmJob, plan: Plan, error: BaseException) -> None:
+    """sbatch may have been heard even where its answer was not."""
+    try:
+        with contextlib.suppress(TrainctlError):  # without its folder, a job cannot start
+            job.cancel(force=True)
+        job.host.check(f"rm -rf {quote(job.folder)}", "remove the job's folder")
+    except TrainctlError:
+        if isinstance(error, TrainctlError):
+            raise UnreachableError(
+                f"{error}\nThe job may have been queued. "
+                f"Once the host answers, run `trainctl cancel {plan.run_id}`."
+            ) from None
