@@ -1,0 +1,102 @@
+"""Core's hooks for the recipe keys `profile` and `monitor`."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from trainctl.hookspecs import hookimpl
+from trainctl.model.fields import Duration
+from trainctl.model.items import Problem, Step, Wrapper
+from trainctl.model.plan import Context
+
+# A trace of a whole run would be enormous, so the program chooses the steps.
+_CAPTURE = (
+    "--trace=nvtx,cuda",
+    "--sample=none",
+    "--capture-range=cudaProfilerApi",
+    "--capture-range-end=stop",
+)
+
+_KEEPS_SECRETS = """\
+command -v nsys >/dev/null || exit 0
+[[ $(nsys profile --help 2>&1) != *--discard-environment* ]] || exit 0
+for name in "${names[@]}"; do
+  if [ -n "${!name:-}" ]; then
+    echo "check.profile: this nsys has no --discard-environment, so it would copy the secret" \\
+      "$name into its report. Use a newer nsys, or profile without the secret." \\
+      "To run anyway, add check.profile to \\`skip\\`." >&2
+    exit 1
+  fi
+done
+"""
+
+_TENSORBOARD = """\
+if ! command -v tensorboard >/dev/null; then
+  echo "monitor: tensorboard is not installed; add it to the image or to \\`setup\\`" >&2
+  exit 1
+fi
+exec tensorboard --logdir="$TRAINCTL_OUTPUT_DIR/$folder" --host=localhost --port="$port"
+"""
+
+# The file is opened once: a bucket would upload all of it again at every close.
+_GPUS = """\
+if ! command -v nvidia-smi >/dev/null; then
+  echo "monitor: there is no nvidia-smi, so GPU use is not recorded" >&2
+  exit 1
+fi
+fields=timestamp,index,utilization.gpu,memory.used,power.draw,temperature.gpu,clocks.sm
+exec >>"$TRAINCTL_ARTIFACTS_DIR/gpus-attempt$TRAINCTL_ATTEMPT.csv"
+echo "$fields"
+while true; do
+  nvidia-smi --query-gpu="$fields" --format=csv,noheader,nounits || true
+  sleep "$seconds"
+done
+"""
+
+
+@hookimpl
+def trainctl_validate(ctx: Context) -> Iterator[Problem]:
+    profile, folder = ctx.job.profile, ctx.job.monitor.tensorboard
+    if profile:
+        count = ctx.job.nodes if ctx.job.launcher == "none" else ctx.world_size
+        if not profile.ranks:
+            yield Problem("profile.ranks is empty; name a rank, or set `profile` to null")
+        elif max(profile.ranks) >= count:
+            yield Problem(
+                f"profile.ranks has {max(profile.ranks)}, but the ranks are 0 to {count - 1}"
+            )
+    if folder and (folder.startswith("/") or ".." in folder.split("/")):
+        yield Problem(f"monitor.tensorboard: {folder!r} must be a folder inside the output folder")
+
+
+@hookimpl
+def trainctl_compile(ctx: Context) -> list[Step]:
+    if not (ctx.job.profile and ctx.job.secrets) or "core.profile" in ctx.job.skip:
+        return []
+    names = shlex.join(secret.name for secret in ctx.job.secrets)
+    run = f"names=({names})\n{_KEEPS_SECRETS}"
+    return [Step(name="check.profile", run=run, timeout=Duration(600))]
+
+
+@hookimpl
+def trainctl_launch(ctx: Context) -> list[Wrapper]:
+    profile = ctx.job.profile
+    if profile is None:
+        return []
+    program = Path(__file__).with_name("under_nsys.py").read_text(encoding="utf-8")
+    args = _CAPTURE if profile.args is None else profile.args
+    command = shlex.join(["python3", "-I", "-S", "-c", program, str(len(args)), *args])
+    run = f'exec {command} "$@"\n'
+    return [Wrapper(name="core.profile", run=run, ranks=profile.ranks, needs="nsys")]
+
+
+@hookimpl
+def trainctl_services(ctx: Context) -> Iterator[Step]:
+    monitor = ctx.job.monitor
+    if monitor.tensorboard:
+        values = f"folder={shlex.quote(monitor.tensorboard)} port={monitor.tensorboard_port}\n"
+        yield Step(name="core.tensorboard", run=values + _TENSORBOARD, scope="once")
+    if monitor.gpus:
+        yield Step(name="core.gpus", run=f"seconds={monitor.gpus:g}\n{_GPUS}")
