@@ -111,6 +111,7 @@ _MODULES = (
     "scheduler",
     "hookspecs",
     "runs.spool",
+    "runs.lines",
     "snapshot",
     "registry",
     "api",

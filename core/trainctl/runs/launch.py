@@ -18,6 +18,8 @@ from trainctl.scheduler import Progress
 
 
 def launch(plan: Plan, catalog: Catalog, progress: Progress, *, exclusive: bool) -> Tracker:
+    if plan.offline:
+        raise UsageError("an offline plan may hold placeholders; plan again without `offline`")
     scheduler = catalog.scheduler(plan.scheduler)
     secrets = {**read_secrets(plan.job), "TRAINCTL_TOKEN": os.urandom(32).hex()}
     request = scheduler.render(plan)
