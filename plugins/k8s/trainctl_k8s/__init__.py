@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+from trainctl import Backend, Scheduler, hookimpl
+from trainctl_k8s.api import Api, ApiError
+from trainctl_k8s.batch import JobScheduler, JobSetScheduler, lifecycle
 from trainctl_k8s.facts import claim_drivers, node_labels
+from trainctl_k8s.handle import Controller
+from trainctl_k8s.kinds import Json, Kind, dig
 from trainctl_k8s.options import KubernetesOptions
 from trainctl_k8s.pieces import (
     FAMILY,
@@ -22,14 +27,24 @@ from trainctl_k8s.pieces import (
     Volume,
 )
 from trainctl_k8s.placement import slice_size
+from trainctl_k8s.pod import Wiring
+from trainctl_k8s.scheduler import KubernetesScheduler
+from trainctl_k8s.submission import Workload
 
 __all__ = [
     "FAMILY",
+    "Api",
+    "ApiError",
     "BucketVolume",
+    "Controller",
     "DeviceClaim",
     "HostAccess",
     "InitContainer",
+    "JobSetScheduler",
+    "Json",
+    "Kind",
     "KubernetesOptions",
+    "KubernetesScheduler",
     "Metadata",
     "NodeAffinity",
     "NodeSelector",
@@ -40,7 +55,22 @@ __all__ = [
     "Toleration",
     "Topology",
     "Volume",
+    "Wiring",
+    "Workload",
     "claim_drivers",
+    "dig",
+    "lifecycle",
     "node_labels",
     "slice_size",
 ]
+
+
+@hookimpl
+def trainctl_backends() -> list[Backend]:
+    summary = "Any Kubernetes cluster, as an Indexed Job or a JobSet"
+    return [Backend(name="k8s", summary=summary, schedulers=("job", "jobset"))]
+
+
+@hookimpl
+def trainctl_schedulers() -> list[Scheduler]:
+    return [JobScheduler(), JobSetScheduler()]

@@ -44,7 +44,9 @@ class VolumeOption:
 class KubernetesOptions:
     """Options of `job`, `jobset`, `trainjob` and `pytorchjob`."""
 
-    context: str | None = option(None, help="The kubeconfig's context; by default its current one.")
+    context: str | None = option(
+        None, help="The kubeconfig's context, by default its current one; `in-cluster` in a pod."
+    )
     namespace: str | None = option(
         None, help="By default the context's, else `default`.", check=_dns_label
     )
@@ -118,6 +120,11 @@ class KubernetesOptions:
     )
     mover_image: str | None = option(
         None, help="A small image with Python 3.8+ for the data mover; by default the job's."
+    )
+    keep_finished: Duration | None = option(
+        None,
+        help="Have the cluster delete the job and its pods this long after it ends.",
+        check=_positive,
     )
     stuck_timeout: Duration = option(
         Duration(120),

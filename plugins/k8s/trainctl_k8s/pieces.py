@@ -126,7 +126,8 @@ class DeviceClaim(KubernetesPiece):
 class Metadata(KubernetesPiece):
     """Labels and annotations of the pods, or of the top object (Job, JobSet and so on)."""
 
-    on: Literal["pod", "job"]
+    on: Literal["pod", "job", "storage"]
+    """`storage` is every pod that mounts the job's volumes: its own, and the data mover."""
     labels: Mapping[str, str] = attrs.Factory(dict)
     annotations: Mapping[str, str] = attrs.Factory(dict)
 

@@ -7,6 +7,16 @@ from trainctl_k8s.options import KubernetesOptions
 from trainctl_k8s.pieces import Topology
 
 KUEUE = "kueue.x-k8s.io/"
+QUEUE_LABEL = f"{KUEUE}queue-name"
+
+
+def queue_labels(plan: Plan) -> dict[str, str]:
+    """For the top object alone: Kueue would take a labelled child for a job of its own."""
+    options = plan.options.of(KubernetesOptions)
+    if options.queue_priority and not options.queue:
+        raise UsageError("the option queue_priority needs the option queue; or use priority_class")
+    labels = {QUEUE_LABEL: options.queue, f"{KUEUE}priority-class": options.queue_priority}
+    return {key: value for key, value in labels.items() if value}
 
 
 def slice_size(ctx: Context) -> int:

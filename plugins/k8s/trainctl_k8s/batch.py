@@ -1,0 +1,127 @@
+"""The schedulers `job` and `jobset`, both of which run an Indexed Job."""
+
+from __future__ import annotations
+
+import math
+
+from trainctl import Plan
+from trainctl_k8s import names
+from trainctl_k8s.handle import Controller
+from trainctl_k8s.kinds import JOB, JOBSET, SERVICE, Json, pruned
+from trainctl_k8s.merge import merged
+from trainctl_k8s.pod import Wiring
+from trainctl_k8s.pods import LOST_CODES, NOT_STARTED
+from trainctl_k8s.scheduler import KubernetesScheduler
+from trainctl_k8s.submission import Workload
+
+_INDEX = "batch.kubernetes.io/job-completion-index"
+_AGENT_GAVE_UP = 125
+
+
+class JobScheduler(KubernetesScheduler):
+    """A lost pod is replaced alone, and the agents then start a new attempt together."""
+
+    name = "job"
+    controller = Controller(
+        kind=JOB, pod_selector="batch.kubernetes.io/job-name={}", node_label=_INDEX
+    )
+
+    def wiring(self, plan: Plan, name: str) -> Wiring:
+        return Wiring(
+            leader=f"{name}-0.{name}",
+            node_field=_annotation(_INDEX),
+            requeue_field=_annotation("batch.kubernetes.io/job-index-failure-count"),
+        )
+
+    def workload(self, plan: Plan, metadata: Json, template: Json) -> Workload:
+        name = metadata["name"]
+        on_loss = "Count" if plan.job.requeues else "FailJob"
+        template = merged(template, {"spec": {"subdomain": name}})
+        spec = _indexed_job(plan, template, on_loss, [_AGENT_GAVE_UP, NOT_STARTED])
+        service = {
+            "clusterIP": "None",
+            "publishNotReadyAddresses": True,
+            "selector": {"batch.kubernetes.io/job-name": name},
+        }
+        return Workload(
+            top=JOB.new(metadata, spec={**lifecycle(plan), **spec}),
+            after=((SERVICE, SERVICE.new(names.metadata(plan), spec=service)),),
+        )
+
+
+class JobSetScheduler(KubernetesScheduler):
+    """A lost pod fails its Job, and the JobSet then makes every pod anew."""
+
+    name = "jobset"
+    controller = Controller(
+        kind=JOBSET,
+        pod_selector="jobset.sigs.k8s.io/jobset-name={},jobset.sigs.k8s.io/replicatedjob-name=node",
+        node_label=_INDEX,
+        children=((JOB, "{}-node-0"),),
+    )
+
+    def wiring(self, plan: Plan, name: str) -> Wiring:
+        return Wiring(
+            leader=f"{name}-node-0-0.{name}",
+            node_field=_annotation(_INDEX),
+            requeue_field=_annotation("jobset.sigs.k8s.io/restart-attempt"),
+            rejoin=False,
+        )
+
+    def workload(self, plan: Plan, metadata: Json, template: Json) -> Workload:
+        spec = {**lifecycle(plan), **self.jobset_spec(plan, template)}
+        return Workload(top=JOBSET.new(metadata, spec=spec))
+
+    def jobset_spec(self, plan: Plan, template: Json) -> Json:
+        job = {
+            "metadata": {"labels": names.run_labels(plan)},
+            "spec": _indexed_job(plan, template, "FailJob", []),
+        }
+        rules = [
+            {
+                "name": "lost",
+                "action": "RestartJobSet",
+                "onJobFailureReasons": ["PodFailurePolicy"],
+            },
+            {"name": "failed", "action": "FailJobSet"},
+        ]
+        return {
+            "failurePolicy": {"maxRestarts": plan.job.requeues, "rules": rules},
+            "network": {"enableDNSHostnames": True, "publishNotReadyAddresses": True},
+            "replicatedJobs": [{"name": "node", "replicas": 1, "template": job}],
+        }
+
+
+def lifecycle(plan: Plan) -> Json:
+    """`suspend` and `ttlSecondsAfterFinished`. There is no deadline: it would count the waiting."""
+    keep = plan.options["keep_finished"]
+    suspend = True if plan.options["queue"] else None  # without Kueue nothing would resume it
+    return pruned({"suspend": suspend, "ttlSecondsAfterFinished": keep and math.ceil(keep)})
+
+
+def _annotation(key: str) -> str:
+    return f"metadata.annotations['{key}']"
+
+
+def _indexed_job(plan: Plan, template: Json, on_loss: str, fatal: list[int]) -> Json:
+    def on_exit(action: str, container: str, operator: str, codes: list[int]) -> Json:
+        test = {"containerName": container, "operator": operator, "values": codes}
+        return {"action": action, "onExitCodes": test}
+
+    inits = [c for c in template["spec"].get("initContainers", ()) if "restartPolicy" not in c]
+    rules = [
+        *[on_exit("FailJob", names.CONTAINER, "In", fatal)] * bool(fatal),
+        on_exit(on_loss, names.CONTAINER, "In", list(LOST_CODES)),
+        # The agents exit together. Failing the Job at the first would delete the others' logs.
+        on_exit("FailIndex", names.CONTAINER, "NotIn", [0]),
+        {"action": on_loss, "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+        *(on_exit("FailJob", container["name"], "NotIn", [0]) for container in inits[:16]),
+    ]
+    return {
+        "completionMode": "Indexed",
+        "completions": plan.job.nodes,
+        "parallelism": plan.job.nodes,
+        "backoffLimitPerIndex": plan.job.requeues,
+        "podFailurePolicy": {"rules": rules},
+        "template": template,
+    }

@@ -1,0 +1,161 @@
+"""The logs of a live job: a thread watches its pods, and one more follows each pod's log."""
+
+from __future__ import annotations
+
+import json
+import threading
+import time
+from collections.abc import Iterator, Sequence
+
+from trainctl import Event, TrainctlError, UnreachableError, parse_events
+from trainctl_k8s.handle import Handle
+from trainctl_k8s.kinds import POD, dig
+from trainctl_k8s.pods import Pod
+from trainctl_k8s.tail import STAMP_LENGTH, Tail, note_line, own_line, stamp
+
+FOLLOW_ALL_UP_TO = 8
+
+_BACKLOG = 8 << 20
+_WATCH_SECONDS = 30
+_MOST_FAILING = 4
+
+
+class Follower:
+    """A `LogReader`."""
+
+    def __init__(self, job: Handle, nodes: Sequence[int] | None) -> None:
+        self._job = job
+        count = job.address.nodes
+        self._picks = nodes is None and count > FOLLOW_ALL_UP_TO
+        self._nodes = {0, count - 1} if self._picks else set(nodes or range(count))
+        self._notes: list[bytes] = []
+        if self._picks:
+            text = f"following nodes 0 and {count - 1}, and any that fails; --node shows others"
+            self._notes.append(note_line(text))
+        self._lock = threading.RLock()
+        self._pods: dict[str, Pod] = {}
+        self._tails: dict[str, Tail] = {}
+        self._followed: set[str] = set()
+        self._trouble: TrainctlError | None = None
+        self._closed = threading.Event()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def poll(self) -> bytes:
+        chunk = self._take()
+        if not chunk and (trouble := self._trouble):
+            raise trouble
+        return chunk
+
+    def drain(self) -> Iterator[bytes]:
+        self._notice(list(self._job.failed_verdicts.values()))
+        for pod in self._job.pods():
+            self._update(pod, start=False)
+        done: set[str] = set()
+        while waiting := [tail for name, tail in list(self._tails.items()) if name not in done]:
+            for tail in waiting:
+                done.add(tail.pod.name)
+                for _ in tail.read(follow=False) if tail.unread else ():
+                    if tail.backlog > _BACKLOG:
+                        yield self._take()
+            yield self._take()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _take(self) -> bytes:
+        with self._lock:
+            batches = [lines for tail in self._tails.values() if (lines := tail.take())]
+            notes, self._notes = self._notes, []
+        chunk = b"".join(notes) + merge(batches)
+        self._notice(parse_events(chunk))
+        return chunk
+
+    def _notice(self, events: Sequence[Event]) -> None:
+        for event in events:
+            self._job.remember(event)
+            self._add_node(dig(dict(event), "failure", "node"))
+
+    def _add_node(self, node: int | None) -> None:
+        with self._lock:
+            room = len(self._nodes) < 2 + _MOST_FAILING
+            if self._picks and node is not None and node not in self._nodes and room:
+                self._nodes.add(node)
+                for pod in list(self._pods.values()):
+                    self._update(pod)
+
+    def _watch(self) -> None:
+        while not self._closed.is_set():
+            try:
+                # With no resource version, a watch starts with every pod that exists.
+                for batch in self._job.api.lines(
+                    "watch",
+                    POD,
+                    watch=True,
+                    labelSelector=self._job.selector,
+                    timeoutSeconds=_WATCH_SECONDS,
+                ):
+                    if self._closed.is_set():
+                        return
+                    self._trouble = None
+                    for change in map(json.loads, batch):
+                        if change["type"] in ("ADDED", "MODIFIED", "DELETED"):
+                            pod = self._job.pod(change["object"])
+                            self._update(pod, gone=change["type"] == "DELETED")
+                self._closed.wait(0.2)
+            except (TrainctlError, ValueError) as error:
+                self._trouble = UnreachableError(str(error))
+                self._closed.wait(2)
+
+    def _update(self, pod: Pod, *, gone: bool = False, start: bool = True) -> None:
+        with self._lock:
+            self._pods[pod.name] = pod
+            if gone:
+                del self._pods[pod.name]
+            if dig(pod.exit, "exitCode") and not pod.verdict and not pod.deleted:
+                self._add_node(pod.node)
+            if pod.node not in self._nodes:
+                return
+            tail = self._tails.setdefault(pod.name, Tail(self._job.api, pod))
+            tail.pod, tail.gone = pod, gone
+            if gone and pod.has_log and pod.name not in self._followed:
+                self._mark_if_cut(tail)
+            if start and tail.unread and pod.name not in self._followed:
+                self._followed.add(pod.name)
+                threading.Thread(target=self._follow, args=(tail,), daemon=True).start()
+
+    def _follow(self, tail: Tail) -> None:
+        pause = 0.2
+        while not self._closed.is_set():
+            began = time.monotonic()
+            try:
+                for _ in tail.read(follow=True):
+                    pause = 0.2
+                    while tail.backlog > _BACKLOG and not self._closed.wait(0.05):
+                        pass
+                    if self._closed.is_set():
+                        return
+            except UnreachableError:
+                pass  # also a quiet job: the read's timeout guards against a stalled stream
+            except TrainctlError as error:
+                self._trouble = error
+            with self._lock:
+                if not tail.unread:
+                    self._followed.discard(tail.pod.name)
+                    if tail.gone:
+                        self._mark_if_cut(tail)
+                    return
+            self._closed.wait(pause - (time.monotonic() - began))
+            pause = min(pause * 1.5, 5)
+
+    def _mark_if_cut(self, tail: Tail) -> None:
+        if not tail.has_verdict:
+            text = "the pod was deleted, so its last lines may be missing"
+            self._notes.append(own_line(stamp(time.time()), tail.pod.node, text))
+        tail.has_verdict = False
+
+
+def merge(batches: list[list[bytes]]) -> bytes:
+    """By time, and with each node's lines in their own order even if its clock was set back."""
+    import heapq
+
+    return b"".join(heapq.merge(*batches, key=lambda line: line[:STAMP_LENGTH]))

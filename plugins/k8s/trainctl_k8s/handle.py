@@ -1,0 +1,199 @@
+"""A submitted job: finding its objects, and ending it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import time
+from collections.abc import Sequence
+
+import attrs
+
+from trainctl import Event, Failure, Ref, TrainctlError
+from trainctl_k8s import names
+from trainctl_k8s.api import Api, ApiError
+from trainctl_k8s.kinds import EVENT, JOB, POD, Json, Kind, dig
+from trainctl_k8s.pods import Pod
+
+_SETTLE_SECONDS = 0.5
+
+
+@attrs.frozen(kw_only=True)
+class Controller:
+    """How one kind of job lays out its objects. `{}` in a text stands for the job's name."""
+
+    kind: Kind
+    pod_selector: str
+    node_label: str
+    container: str = names.CONTAINER
+    children: tuple[tuple[Kind, str], ...] = ()
+    """The objects between it and its pods, from the top down."""
+    counts_losses: bool = True
+    """Whether it gives up on a pod that is lost again and again."""
+    policy: tuple[str, ...] = ("spec",)
+    """Where it keeps `suspend`, and `activeDeadlineSeconds` if it has no children."""
+
+
+@attrs.frozen(kw_only=True)
+class Address:
+    """The `Ref` of a job."""
+
+    context: str | None
+    server: str | None
+    namespace: str | None
+    name: str
+    run_id: str
+    nodes: int
+    requeues: int
+    gang_restarts: bool
+    stuck_timeout: float
+    parts: Sequence[Sequence[str]]
+    """The API version, kind, plural and name of each object that the job owns."""
+    artifacts: str | None
+    mover: Json | None
+    """The pod template of a data mover that sees `artifacts`."""
+
+    @staticmethod
+    def of(ref: Ref) -> Address:
+        return Address(**{field: ref[field] for field in attrs.fields_dict(Address)})
+
+
+@attrs.frozen(kw_only=True)
+class Ending:
+    """Why a client ended the job."""
+
+    cancelled: bool = False
+    failure: Failure | None = None
+    events: Sequence[Event] = ()
+
+    def annotation(self) -> Json:
+        return {names.ENDING_ANNOTATION: json.dumps(attrs.asdict(self))}
+
+    @staticmethod
+    def on(item: Json | None) -> Ending | None:
+        with contextlib.suppress(TypeError, ValueError, KeyError):
+            found = json.loads(dig(item, "metadata", "annotations", names.ENDING_ANNOTATION))
+            failure = found["failure"] and Failure(**found["failure"])
+            return Ending(cancelled=found["cancelled"], failure=failure, events=found["events"])
+        return None
+
+
+class Handle:
+    """It outlives one call, and so remembers what a controller may delete before the next."""
+
+    def __init__(self, api: Api, controller: Controller, address: Address) -> None:
+        self.api = api
+        self.controller = controller
+        self.address = address
+        self.selector = controller.pod_selector.format(address.name)
+        self.ending: Ending | None = None
+        self.failed_verdicts: dict[int, Event] = {}
+        self.crashes: dict[int, dict[str, Failure]] = {}
+        self.recent_events: tuple[float, Sequence[Event]] = (float("-inf"), ())
+
+    def top(self) -> Json | None:
+        return self.api.get(self.controller.kind, self.address.name)
+
+    def pod(self, item: Json) -> Pod:
+        node = int(item["metadata"]["labels"].get(self.controller.node_label, 0))
+        pod = Pod(item, node, self.controller.container)
+        if verdict := pod.verdict:
+            self.remember(verdict)
+        elif pod.phase == "Failed" and not pod.deleted and (failure := pod.failure()):
+            self.crashes.setdefault(node, {})[item["metadata"]["uid"]] = failure
+        return pod
+
+    def pods(self) -> list[Pod]:
+        """Oldest first."""
+        items = self.api.items(POD, labelSelector=self.selector)
+        items.sort(key=lambda item: item["metadata"]["creationTimestamp"])
+        return [self.pod(item) for item in items]
+
+    def remember(self, event: Event) -> None:
+        if event["type"] == "verdict" and event["state"] != "succeeded":
+            self.failed_verdicts[event["node"]] = event
+
+    def lineage(self, top: Json) -> tuple[list[Json], bool]:
+        """The job and those of its children that exist; and whether all could be looked for."""
+        found = [top]
+        for kind, name in self.controller.children:
+            try:
+                child = self.api.get(kind, name.format(self.address.name))
+            except ApiError:
+                return found, False
+            if not child:
+                break
+            found.append(child)
+        return found, True
+
+    def recall(self, top: Json | None) -> Ending | None:
+        self.ending = self.ending or Ending.on(top)
+        if not self.ending and not top:
+            with contextlib.suppress(ApiError):
+                self.ending = Ending.on(self.api.get(EVENT, f"{self.address.name}.ended"))
+        return self.ending
+
+    def cancel(self, *, force: bool) -> None:
+        pods = [pod for pod in self.pods() if not pod.finished]
+        # Otherwise the agents would take the deletion's TERM for a preemption.
+        for pod in sorted((p for p in pods if p.running), key=lambda pod: pod.node)[:1]:
+            with contextlib.suppress(TrainctlError):
+                self._write_stop_file(pod, "cancelled\nkill\n" if force else "cancelled\n")
+                time.sleep(_SETTLE_SECONDS)
+        self.remove(Ending(cancelled=True))
+        for pod in pods if force else ():
+            with contextlib.suppress(ApiError):
+                self.api.delete(POD, pod.name, grace=1)
+
+    def halt(self, ending: Ending, *, has_pods: bool) -> None:
+        """End a job that would hold its devices in vain, and keep its logs if that can be done."""
+        kind, name, policy = self.controller.kind, self.address.name, self.controller.policy
+        if has_pods:
+            with contextlib.suppress(ApiError):
+                self.api.patch(kind, name, {"metadata": {"annotations": ending.annotation()}})
+                if self.controller.children:
+                    kind, name = JOB, self.controller.children[-1][1].format(name)
+                # A deadline, since Kueue would undo a suspension.
+                patch: Json = {"activeDeadlineSeconds": 1}
+                for key in reversed(policy):
+                    patch = {key: patch}
+                self.api.patch(kind, name, patch)
+                self.ending = ending
+                return
+        self.remove(ending)
+
+    def remove(self, ending: Ending | None) -> None:
+        """Delete the job and all that it owns. An Event, which expires by itself, says why."""
+        name = self.address.name
+        self.api.delete(self.controller.kind, name)
+        if ending:
+            self.ending = ending
+            with contextlib.suppress(TrainctlError):
+                self.api.create(EVENT, self._last_event(ending))
+        # The garbage collector would do this too, except for parts that have no owner yet.
+        for api_version, kind, plural, part in self.address.parts:
+            with contextlib.suppress(ApiError):
+                self.api.delete(Kind(api_version, kind, plural), part)
+
+    def _last_event(self, ending: Ending) -> Json:
+        kind, name = self.controller.kind, self.address.name
+        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self.api.now()))
+        about = {"apiVersion": kind.api_version, "kind": kind.name, "name": name}
+        return EVENT.new(
+            {"name": f"{name}.ended", "annotations": ending.annotation()},
+            involvedObject={**about, "namespace": self.api.namespace},
+            type="Normal",
+            reason="Cancelled" if ending.cancelled else "Stopped",
+            message=ending.failure.message[:1000] if ending.failure else "Deleted by trainctl",
+            source={"component": "trainctl"},
+            firstTimestamp=now,
+            lastTimestamp=now,
+        )
+
+    def _write_stop_file(self, pod: Pod, text: str) -> None:
+        from trainctl_k8s.channel import Channel
+
+        command = ["bash", "-c", 'printf %s "$1" > "$0"', names.STOP_FILE, text]
+        channel = Channel(self.api, pod.name, pod.container, command, timeout=10)
+        with contextlib.closing(channel):
+            list(channel.output())

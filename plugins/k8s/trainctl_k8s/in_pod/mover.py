@@ -1,0 +1,108 @@
+"""The data mover. `wait` keeps its pod alive while a client uses it; `serve` answers that client.
+
+A request or an answer is a line of JSON, which may announce bytes that follow it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import hashlib
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from typing import Any
+
+HEARTBEAT = "/trainctl/work/heartbeat"
+UNUSED_SECONDS = 30
+SILENT_CLIENT_SECONDS = 900
+CHUNK = 1 << 20
+
+
+def wait() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    beat()
+    while time.time() - os.stat(HEARTBEAT).st_mtime < UNUSED_SECONDS:
+        time.sleep(1)
+
+
+def beat() -> None:
+    open(HEARTBEAT, "w").close()
+
+
+def keep_beating() -> None:
+    while True:
+        beat()
+        time.sleep(2)
+
+
+def has(folder: str, digest: str) -> bool:
+    found = hashlib.sha256()
+    with contextlib.suppress(OSError), open(os.path.join(folder, digest), "rb") as file:
+        while chunk := file.read(CHUNK):
+            found.update(chunk)
+    return found.hexdigest() == digest
+
+
+def put(folder: str, digest: str, size: int) -> None:
+    os.umask(0)  # the folder serves all users of the claim, and agents check what they unpack
+    os.makedirs(folder, exist_ok=True)
+    scratch, found = os.path.join(folder, f".part-{os.urandom(8).hex()}"), hashlib.sha256()
+    try:
+        with open(os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644), "wb") as file:
+            while size and (chunk := sys.stdin.buffer.read(min(size, CHUNK))):
+                signal.alarm(SILENT_CLIENT_SECONDS)
+                found.update(chunk)
+                size -= file.write(chunk)
+        if found.hexdigest() != digest:
+            raise OSError(f"{digest} arrived damaged")
+        os.replace(scratch, os.path.join(folder, digest))
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(scratch)
+
+
+def logs(folder: str) -> dict[str, int]:
+    paths = glob.glob(os.path.join(glob.escape(folder), "node*", "node*-attempt*.log"))
+    return {path: os.stat(path).st_size for path in paths}
+
+
+def read(path: str, offset: int, size: int) -> bytes:
+    with open(path, "rb") as file:
+        file.seek(offset)
+        return file.read(size)
+
+
+def answer(fields: dict[str, Any], data: bytes = b"") -> None:
+    sys.stdout.buffer.write(json.dumps({**fields, "bytes": len(data)}).encode() + b"\n" + data)
+    sys.stdout.buffer.flush()
+
+
+def serve() -> None:
+    threading.Thread(target=keep_beating, daemon=True).start()
+    for ending in (signal.SIGALRM, signal.SIGTERM):
+        signal.signal(ending, lambda *_: sys.exit(1))
+    calls: dict[str, Any] = {"has": has, "put": put, "logs": logs, "read": read}
+    signal.alarm(SILENT_CLIENT_SECONDS)
+    for line in sys.stdin.buffer:
+        signal.alarm(SILENT_CLIENT_SECONDS)
+        name, *arguments = json.loads(line)
+        try:
+            result = calls[name](*arguments)
+        except OSError as error:
+            answer({"error": str(error)})
+            # Reading on lets a client that is still sending come to see the answer.
+            while sys.stdin.buffer.read(CHUNK):
+                pass
+            return
+        if isinstance(result, bytes):
+            answer({}, result)
+        else:
+            answer({"result": result})
+
+
+if __name__ == "__main__":
+    {"wait": wait, "serve": serve}[sys.argv[1]]()

@@ -1,0 +1,242 @@
+"""The data mover: a short-lived pod through which the client reaches the job's storage."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from trainctl import AGENT_PYTHON_FLAGS, Blob, Plan, Progress, TrainctlError, UnreachableError
+from trainctl_k8s import names
+from trainctl_k8s.api import Api
+from trainctl_k8s.kinds import JOB, POD, Json, dig, epoch, pruned
+from trainctl_k8s.merge import merged
+from trainctl_k8s.options import KubernetesOptions
+from trainctl_k8s.payload import pod_program
+from trainctl_k8s.pod import ISTIO, given_metadata, literal
+from trainctl_k8s.pods import Pod
+from trainctl_k8s.storage import WORK_VOLUME
+from trainctl_k8s.waiting import Wait, events_of, latest_warnings, pod_wait
+
+if TYPE_CHECKING:
+    from trainctl_k8s.channel import Channel
+
+_CONTAINER = "mover"
+_CHUNK = 256 << 10
+_READ = 8 << 20
+_LIFETIME_SECONDS = 2 * 3600
+_PULL_SECONDS = 1800
+_TRIES = 3
+_KEPT = ("serviceAccountName", "imagePullSecrets", "tolerations", "securityContext")
+
+
+def mount_of(template: Json, path: str) -> Json | None:
+    """The mount of the job's container that holds this path."""
+    mounts = template["spec"]["containers"][0].get("volumeMounts", ())
+    holders = [m for m in mounts if f"{path}/".startswith(m["mountPath"].rstrip("/") + "/")]
+    return max(holders, key=lambda mount: len(mount["mountPath"]), default=None)
+
+
+def mover_template(plan: Plan, template: Json, path: str) -> Json | None:
+    """A pod with the job's identity that sees `path` as the job does, and holds no device."""
+    spec, image = template["spec"], plan.options.of(KubernetesOptions).mover_image
+    mount, job = mount_of(template, path), spec["containers"][0]
+    volume = next((v for v in spec["volumes"] if mount and v["name"] == mount["name"]), None)
+    if not volume or "emptyDir" in volume:
+        return None
+    security = merged(
+        job.get("securityContext"), {"privileged": None, "capabilities": {"add": None}}
+    )
+    container = {
+        "name": _CONTAINER,
+        "image": image or job["image"],
+        "imagePullPolicy": job.get("imagePullPolicy"),
+        "resources": {
+            "requests": {"cpu": "100m", "memory": "128Mi"},
+            "limits": {"cpu": "2", "memory": "1Gi"},
+        },
+        "securityContext": pruned(security),
+        "volumeMounts": [mount, {"name": WORK_VOLUME, "mountPath": names.WORK_DIR}],
+    }
+    own = {
+        **{field: spec.get(field) for field in _KEPT},
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": 5,
+        "affinity": _near_the_job(spec, must=not image or "hostPath" in volume),
+        "containers": [pruned(container)],
+        "volumes": [volume, {"name": WORK_VOLUME, "emptyDir": {}}],
+    }
+    return {"metadata": _mover_metadata(plan), "spec": pruned(own)}
+
+
+def _mover_metadata(plan: Plan) -> Json:
+    labels, annotations = given_metadata(plan, "storage")
+    labels = {**ISTIO, **labels, **names.run_labels(plan)}
+    del labels[names.RUN_LABEL]
+    return {"labels": labels, "annotations": {**ISTIO, **annotations}}
+
+
+def _near_the_job(spec: Json, *, must: bool) -> Json:
+    """The job's nodes may have its image already, but may not exist until the job asks for them."""
+    rules = dig(spec, "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution")
+    terms = dig(rules, "nodeSelectorTerms") or [{}]
+    tests = [
+        *(
+            {"key": k, "operator": "In", "values": [v]}
+            for k, v in spec.get("nodeSelector", {}).items()
+        ),
+        *terms[0].get("matchExpressions", ()),
+    ]
+    arch = [test for test in tests if must and test["key"] == "kubernetes.io/arch"]
+    affinity = {
+        "requiredDuringSchedulingIgnoredDuringExecution": arch
+        and {"nodeSelectorTerms": [{"matchExpressions": arch}]},
+        "preferredDuringSchedulingIgnoredDuringExecution": tests
+        and [{"weight": 100, "preference": {"matchExpressions": tests}}],
+    }
+    return pruned({"nodeAffinity": pruned(affinity)})
+
+
+def mover_job(template: Json, name: str) -> Json:
+    """It ends when no client has used it for a while, and the cluster then deletes it."""
+    command = [literal(word) for word in _command("wait")]
+    patch = {"spec": {"containers": [{"name": _CONTAINER, "command": command}]}}
+    spec = {
+        "backoffLimit": 0,
+        "ttlSecondsAfterFinished": 0,
+        "activeDeadlineSeconds": _LIFETIME_SECONDS,
+        "template": merged(template, patch),
+    }
+    return JOB.new({"name": name, "labels": template["metadata"]["labels"]}, spec=spec)
+
+
+def _command(mode: str) -> list[str]:
+    return ["python3", *AGENT_PYTHON_FLAGS, "-c", pod_program("mover.py"), mode]
+
+
+class Mover:
+    """A context manager."""
+
+    def __init__(self, api: Api, template: Json, patience: float) -> None:
+        self._api = api
+        self._template = template
+        self._patience = patience
+        self._name = f"trainctl-mover-{os.urandom(5).hex()}"
+        self._pod = ""
+        self._channel: Channel | None = None
+
+    def __enter__(self) -> Mover:
+        try:
+            job = self._api.create(JOB, mover_job(self._template, self._name))
+            self._pod = self._await_pod(job)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._disconnect()
+        with contextlib.suppress(TrainctlError):
+            self._api.delete(JOB, self._name)
+
+    def upload(self, blobs: Sequence[Blob], folder: str, progress: Progress) -> None:
+        missing = [blob for blob in blobs if not self._call("has", folder, blob.digest)[0]]
+        total, done = sum(blob.size for blob in missing), 0
+        for blob in missing:
+            self._call(
+                "put",
+                folder,
+                blob.digest,
+                blob.size,
+                upload=(blob, lambda sent, base=done: progress("code", base + sent, total)),
+            )
+            done += blob.size
+
+    def logs(self, artifacts: str) -> dict[str, int]:
+        """The size of each stored log, by path."""
+        return dict(self._call("logs", artifacts)[0])
+
+    def read(self, path: str, size: int) -> Iterator[bytes]:
+        for offset in range(0, size, _READ):
+            yield self._call("read", path, offset, _READ)[1]
+
+    def _call(self, *request: object, upload: tuple[Blob, Any] | None = None) -> tuple[Any, bytes]:
+        """Any request can be repeated, so a dropped connection is simply made again."""
+        from trainctl_k8s.channel import Channel
+
+        tries = _TRIES
+        while True:
+            try:
+                self._channel = self._channel or Channel(
+                    self._api, self._pod, _CONTAINER, _command("serve"), timeout=300
+                )
+                self._channel.send(json.dumps(request).encode() + b"\n")
+                if upload:
+                    with open(upload[0].path, "rb") as file:
+                        while chunk := file.read(_CHUNK):
+                            self._channel.send(chunk)
+                            upload[1](file.tell())
+                return _answer(self._channel)
+            except UnreachableError:
+                self._disconnect()
+                if not (tries := tries - 1):
+                    raise
+                self._api.reload(self._api.connection)
+
+    def _disconnect(self) -> None:
+        if self._channel:
+            self._channel.close()
+            self._channel = None
+
+    def _await_pod(self, job: Json) -> str:
+        created, pause = epoch(job["metadata"]["creationTimestamp"]), 0.1
+        while True:
+            items = self._api.items(POD, labelSelector=f"batch.kubernetes.io/job-name={self._name}")
+            pod = Pod(items[0], 0, _CONTAINER) if items else None
+            if pod and pod.running:
+                return pod.name
+            if (pod and pod.finished) or not (pod or self._api.get(JOB, self._name)):
+                raise TrainctlError(
+                    "the data mover ended before it was used. Its image needs python3; "
+                    "the option mover_image chooses one"
+                )
+            waited = self._api.now() - created
+            if waited > min(self._patience, 5):
+                wait = self._wait(job, pod)
+                pulling = pod and dig(pod.item, "spec", "nodeName") and wait.stuck_since is None
+                if waited > (_PULL_SECONDS if pulling else self._patience):
+                    reason = wait.reason.replace("node 0", "its pod", 1)
+                    raise TrainctlError(f"the data mover could not start: {reason}")
+            time.sleep(pause)
+            pause = min(pause * 1.2, 2)
+
+    def _wait(self, job: Json, pod: Pod | None) -> Wait:
+        if pod:
+            return pod_wait(pod, events_of(self._api, pod.item))
+        warnings = latest_warnings(events_of(self._api, job))
+        return Wait(warnings[-1]["message"] if warnings else "its Job was given no pod")
+
+
+def _answer(channel: Channel) -> tuple[Any, bytes]:
+    from trainctl_k8s.channel import STDOUT
+
+    received, said, head = bytearray(), b"", None
+    for stream, data in channel.output():
+        if stream != STDOUT:
+            said += data
+            continue
+        received += data
+        if head is None and b"\n" in received:
+            line, _, received = received.partition(b"\n")
+            head = json.loads(line)
+        if head and "error" in head:
+            raise TrainctlError(
+                f"the data mover cannot use the storage: {head['error']}. It must have room, "
+                "and be writable by the job's user"
+            )
+        if head and len(received) >= head["bytes"]:
+            return head.get("result"), bytes(received)
+    raise TrainctlError(f"the data mover failed: {said.decode(errors='replace').strip()[-1000:]}")

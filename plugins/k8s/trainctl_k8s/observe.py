@@ -1,0 +1,163 @@
+"""The state of a job, from its object and its pods."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Sequence
+
+import attrs
+
+from trainctl import Event, Failure, Observation, TrainctlError
+from trainctl_k8s import waiting
+from trainctl_k8s.api import ApiError
+from trainctl_k8s.handle import Ending, Handle
+from trainctl_k8s.kinds import Json, condition, dig, epoch
+from trainctl_k8s.pods import Pod, newest
+from trainctl_k8s.tail import last_events
+
+_STRAGGLER_SECONDS = 30
+_EVENTS_SECONDS = 10
+_LIKELIEST_CAUSE = ("oom", "image", "step", "unschedulable", "preempted", "node_lost", "unknown")
+
+
+def observe(job: Handle) -> Observation:
+    """It also ends a job that cannot go on, so that no device stays held and no client hangs."""
+    # In this order, or the verdicts of a job that has just ended could be missed.
+    top = job.top()
+    pods = job.pods()
+    now, current = job.api.now(), newest(pods)
+    live = [pod for pod in pods if not pod.finished and not pod.abandoned(now)]
+    ending = job.recall(top)
+
+    if not top or "deletionTimestamp" in top["metadata"]:
+        if live and not ending:
+            job.ending = ending = Ending(cancelled=True)
+        if live or any(pod.finished and not pod.deleted for pod in pods):
+            return Observation(state="running", reason="stopping")
+        return _ended(job, current, ending, None, "it was deleted before its result was seen")
+
+    # A PyTorchJob can have both conditions.
+    final = condition(top, "Failed", "FailureTarget", "Complete", "Completed", "Succeeded")
+    if final or ending:
+        if live:
+            return Observation(state="running", reason="stopping")
+        return _ended(job, current, ending, final, str(dig(final, "message") or ""))
+    if len(current) == job.address.nodes and all(pod.phase == "Succeeded" for pod in current):
+        return _ended(job, current, None, None, "")
+
+    if wait := waiting.suspension(job, top):
+        return Observation(state="pending", reason=wait.reason)
+    if ending := _dead_end(job, current, now):
+        return _halt(job, ending, pods, "it has ended, but some pods have not")
+    if wait := _wait(job, top, pods, current, now):
+        if wait.stuck_since is not None and now - wait.stuck_since >= job.address.stuck_timeout:
+            return _halt(job, Ending(failure=wait.failure()), pods, wait.reason)
+        return Observation(state="pending", reason=wait.reason)
+    return Observation(state="running", events=_recent_events(job, current[0]))
+
+
+def _wait(
+    job: Handle, top: Json, pods: list[Pod], current: list[Pod], now: float
+) -> waiting.Wait | None:
+    for pod in pods:
+        if pod.abandoned(now):
+            return waiting.Wait(
+                f"node {pod.node} ({dig(pod.item, 'spec', 'nodeName')}) is silent, and Kubernetes "
+                "replaces its pod only when that is gone. If the machine is dead, delete its Node, "
+                f"or run `kubectl delete pod --force -n {job.api.namespace} {pod.name}`"
+            )
+    starting = [pod for pod in current if pod.phase == "Pending" and not pod.deleted]
+    if len(current) < job.address.nodes and not any(pod.exit for pod in current):
+        wait = waiting.missing_pods(job, top, has_some=bool(pods))
+        if not starting or not wait.reason.endswith("made"):
+            return wait
+    if starting:
+        return waiting.worst_pod(job, starting)
+    for pod in current:
+        if not pod.running and not pod.ended_for_good:
+            return waiting.Wait(f"waiting for node {pod.node} to be replaced")
+    return None
+
+
+def _dead_end(job: Handle, current: list[Pod], now: float) -> Ending | None:
+    """The controller would restart a run that has failed for good, or wait for its stragglers."""
+    for pod in current:
+        restarted = dig(pod.item, "spec", "restartPolicy") != "Never"
+        finished = dig(pod.exit, "finishedAt")
+        late = bool(finished) and now - epoch(finished) > _STRAGGLER_SECONDS
+        retried = restarted and pod.phase != "Succeeded" and pod.status.get("restartCount")
+        if pod.ended_for_good and (late or retried):
+            return Ending(failure=_cause(current), events=_verdicts(job, current)[:4])
+    for crashes in list(job.crashes.values()):
+        if len(crashes) > job.address.requeues and not job.controller.counts_losses:
+            return Ending(failure=list(crashes.values())[-1])
+    return None
+
+
+def _halt(job: Handle, ending: Ending, pods: list[Pod], reason: str) -> Observation:
+    try:
+        job.halt(ending, has_pods=bool(pods))
+    except ApiError as error:
+        return Observation(state="pending", reason=f"{reason} (and cannot be stopped: {error})")
+    return observe(job)
+
+
+def _ended(
+    job: Handle, pods: list[Pod], ending: Ending | None, final: Json | None, reason: str
+) -> Observation:
+    events = [*_verdicts(job, pods), *(ending.events if ending else ())]
+    failure = ending.failure if ending else _cause(pods)
+    if final and final["type"].startswith("Fail") and not (ending or failure or events):
+        failure = _vanished(final)
+    allocation = max((pod.allocation for pod in pods), default=0)
+    return Observation(
+        state="ended",
+        reason=reason,
+        events=events,
+        requeues=allocation if job.address.gang_restarts else 0,
+        cancelled=bool(ending and ending.cancelled),
+        failure=failure,
+    )
+
+
+def _verdicts(job: Handle, pods: Sequence[Pod]) -> list[Event]:
+    """Newest first."""
+    verdicts = {pod.node: verdict for pod in pods if (verdict := pod.verdict)}
+    if not any(verdict.get("agreed") for verdict in verdicts.values()):
+        # The kubelet cuts the message short in a pod of many containers.
+        for pod in [pod for pod in pods if pod.exit and pod.node not in verdicts][:4]:
+            with contextlib.suppress(ApiError):
+                found = [e for e in last_events(job.api, pod, 5) if e["type"] == "verdict"]
+                verdicts.update((pod.node, event) for event in found)
+    return sorted({**job.failed_verdicts, **verdicts}.values(), key=lambda event: -event["time"])
+
+
+def _cause(pods: Sequence[Pod]) -> Failure | None:
+    agreed = any((pod.verdict or {}).get("agreed") for pod in pods)
+    causes = [
+        failure
+        for pod in pods
+        if (failure := pod.failure())
+        # A pod that says nothing beside an agreed verdict was only cut short or cleared away.
+        and not (agreed and failure.kind in ("unknown", "node_lost", "image"))
+    ]
+    return min(causes, key=lambda cause: _LIKELIEST_CAUSE.index(cause.kind), default=None)
+
+
+def _vanished(final: Json) -> Failure | None:
+    """A pod that fails by itself stays, so the one that failed this job was taken away."""
+    said = f"{final.get('reason')}: {final.get('message')}"
+    failure = Failure(kind="preempted", message="a pod was evicted or deleted", evidence=said)
+    if "deadline" in said.lower():
+        return attrs.evolve(failure, kind="time_limit", message="the cluster's deadline passed")
+    return None if "backoff" in said.lower() or "FailedJobs" in said else failure
+
+
+def _recent_events(job: Handle, pod: Pod) -> Sequence[Event]:
+    read, events = job.recent_events
+    if time.monotonic() - read > _EVENTS_SECONDS and pod.running:
+        with contextlib.suppress(TrainctlError):
+            events = last_events(job.api, pod, 1000) or events
+        job.recent_events = time.monotonic(), events
+    return events
