@@ -84,6 +84,14 @@ _RULES = (
         "NCCL_SOCKET_IFNAME and NCCL_IB_HCA.",
     ),
     Rule(
+        name="nvidia.nccl_link",
+        pattern=r"NET/IB\w* ?: ?Got completion from peer",
+        kind="network",
+        echo=True,
+        advice="RDMA to a peer failed. If that peer did not fail first, check the links between "
+        "the two nodes.",
+    ),
+    Rule(
         name="nvidia.nccl_timeout",
         pattern=r"Watchdog caught collective operation timeout",
         kind="hang",

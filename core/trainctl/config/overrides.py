@@ -28,10 +28,11 @@ def nest(dotted: str, value: Node, keys: Mapping[str, Key]) -> Node:
 def _nest(parts: list[str], value: Node, kind: Any) -> Node:
     if not parts:
         return _spelled(value, kind)
+    members = branches(kind)
+    if any(map(is_list, members)) and not any(map(is_map, members)):
+        raise value.error("", "a list is set whole, as in KEY='[a, b]'")
     inner: Any = Any
-    for branch in branches(kind):
-        if is_list(branch):
-            raise value.error("", "a list is set whole, as in KEY='[a, b]'")
+    for branch in members:
         if is_map(branch):
             inner = item_of(branch)
             if inner is str:  # Labels and selectors have dots in their names.

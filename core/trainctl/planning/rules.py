@@ -55,8 +55,8 @@ _RULES = (
     ),
     Rule(
         name="core.store_closed",
-        pattern=r"Failed to recv, got 0 bytes|failed to recv, got 0 bytes"
-        r"|(recvValue|recvVector|sendBytes) failed on SocketImpl"
+        pattern=r"[Ff]ailed to recv, got 0 bytes"
+        r"|(recvValue\w*|recvVector|sendBytes) failed on SocketImpl"
         r"|TCPStore server has shut down too early|DistNetworkError: Broken pipe"
         r"|RendezvousConnectionError|RendezvousClosedError",
         echo=True,

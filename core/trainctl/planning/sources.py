@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,7 +63,7 @@ def gather(
     if meant_for not in (None, name) and "options" in top:
         idle.append((str(meant_for), {"options": top.pop("options")}))
     warnings = [text for other, layer in idle for text in _check_idle(other, layer, registry)]
-    warnings += _check_other_targets(by_target, target)
+    warnings += _check_other_targets(by_target, target, registry)
 
     defaults = from_python(chosen.value.defaults, f"backend {name}", Path.cwd())
     own: list[Layer] = [top, by_backend.get(name, {}), by_target.get(target or "", {})]
@@ -132,16 +132,20 @@ def _check_idle(backend: str, layer: Layer, registry: Registry) -> list[str]:
     return []
 
 
-def _check_other_targets(entries: Mapping[str, _Entry], chosen: str | None) -> list[str]:
+def _check_other_targets(
+    entries: Mapping[str, _Entry], chosen: str | None, registry: Registry
+) -> Iterator[str]:
     others = {name: entry for name, entry in entries.items() if name != chosen}
-    if not (others and chosen):  # A run with no target does not depend on the targets' files.
-        return []
-    known = load_targets()
-    return [
-        f"{entry.node.where}: there is no target {name!r}; did you mean {chosen!r}?"
-        for name, entry in others.items()
-        if name not in known and nearest(name, [chosen], cutoff=0.75)
-    ]
+    try:
+        known = load_targets() if others else {}
+    except UsageError:  # A run with no target must not depend on the targets' files.
+        return
+    for name, entry in others.items():
+        keys = known[name].value if name in known else None
+        if isinstance(keys, dict) and "backend" in keys and "options" in entry:
+            yield from _check_idle(str(keys["backend"].value), dict(entry), registry)
+        elif chosen and name not in known and nearest(name, [chosen], cutoff=0.75):
+            yield f"{entry.node.where}: there is no target {name!r}; did you mean {chosen!r}?"
 
 
 def option_classes(backend: Backend, registry: Registry) -> list[type]:
