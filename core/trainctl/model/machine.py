@@ -71,7 +71,8 @@ def nvidia_gpus(count: int) -> Devices:
         count=count,
         files="/dev/nvidia[0-9]*",
         resource="nvidia.com/gpu",
-        memory_query="nvidia-smi --query-gpu=memory.used --format=csv,noheader,nounits",
+        memory_query="nvidia-smi --query-gpu=memory.used --format=csv,noheader,nounits"
+        ' ${CUDA_VISIBLE_DEVICES:+--id="$CUDA_VISIBLE_DEVICES"}',
     )
 
 

@@ -68,7 +68,7 @@ class Harness:
         return self.processes() + agents
 
     def stored_text(self, run_id: str) -> bytes:
-        """What the scheduler stores of a run, less its one place for secrets: manifests, scripts."""
+        """The manifests and scripts that the scheduler stores, less its one place for secrets."""
         return b""
 
     def agent_pids(self, run_id: str, node: int) -> list[int]:

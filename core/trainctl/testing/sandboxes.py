@@ -153,5 +153,10 @@ class Sandbox:
             self.cli("cancel", "--force", run_id)
 
     def _unfinished(self) -> list[str]:
-        records = (json.loads(path.read_text()) for path in self.state.glob("runs/*.json"))
-        return []
+        unfinished = []
+        for path in self.state.glob("runs/*.json"):
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+                record = json.loads(path.read_text())
+                if record["result"] is None:
+                    unfinished.append(record["info"]["id"])
+        return unfinished

@@ -1,0 +1,124 @@
+"""What a node leaves in the output folder, for a person or for a later allocation."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import sys
+import threading
+import time
+from typing import Mapping
+
+from .plan import Json, Plan
+from .secrets import Masker
+from .spool import Spool
+
+_COPY_EVERY = 120.0
+_SENSITIVE_NAME = re.compile(
+    r"TOKEN(?!IZER|S)|SECRET|PASSW|CREDENTIAL|(^|_)(KEY|AUTH|PAT)($|_)", re.I
+)
+_URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
+_ATTEMPT = re.compile(r"attempt(\d+)-requeues(\d+)")
+
+
+class Artifacts:
+    def __init__(self, plan: Plan, node: int, spool: Spool, masker: Masker) -> None:
+        self._plan = plan
+        self._spool = spool
+        self._masker = masker
+        self._copied: dict[str, int | None] = {}
+        self._copying = threading.Lock()
+        run = os.path.join(plan.output_dir, "artifacts", plan.run_id)
+        self._history = os.path.join(run, ".history")
+        self.folder = os.path.join(run, f"node{node}")
+
+    def history(self, requeues: int) -> Json:
+        """Fields of the first report that go on from the run's earlier allocations."""
+        names = []
+        with contextlib.suppress(OSError):
+            names = os.listdir(self._history)
+        earlier = [match for match in map(_ATTEMPT.fullmatch, names) if match]
+        return {
+            "next": max([requeues, *(int(match[1]) + 1 for match in earlier)]),
+            "requeues": max([requeues, *(int(match[2]) + 1 for match in earlier)]),
+            "rehearsal": "done" if "rehearsed" in names else None,
+        }
+
+    def remember(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            os.makedirs(self._history, exist_ok=True)
+            open(os.path.join(self._history, name), "w").close()
+
+    def begin(self, plan_text: bytes) -> None:
+        os.makedirs(self.folder, exist_ok=True)
+        system = os.uname()
+        versions = f"host: {system.nodename}\nkernel: {system.sysname} {system.release}\n"
+        versions += f"architecture: {system.machine}\nagent's python: {sys.version.split()[0]}\n"
+        self._write("plan.json", plan_text)
+        self._write("system.txt", versions.encode())
+        threading.Thread(target=self._copy_now_and_then, daemon=True).start()
+
+    def record_environment(self, env: Mapping[str, str]) -> None:
+        # `local` inherits the submitter's variables, whose secrets nobody has declared.
+        lines = (
+            f"{name}={'***' if _SENSITIVE_NAME.search(name) else _URL_LOGIN.sub('***', text)}\n"
+            for name, text in sorted(env.items())
+        )
+        with contextlib.suppress(OSError):
+            self._write("environment.txt", os.fsencode("".join(lines)))
+
+    def rescue(self, root: str, paths: list[str]) -> None:
+        """Keep the files that the job wrote outside `persist`, and say so."""
+        if not paths:
+            return
+        names = ", ".join(paths[:5]) + (f" and {len(paths) - 5:,} more" if len(paths) > 5 else "")
+        fate = "they will not outlast the node"
+        if self._plan.output_lasts:
+            folder = os.path.join(self.folder, f"files-attempt{self._spool.attempt}")
+            fate = f"they are kept in {folder}"
+            for path in paths:
+                try:
+                    os.makedirs(os.path.dirname(os.path.join(folder, path)), exist_ok=True)
+                    shutil.move(
+                        os.path.join(root, path), os.path.join(folder, path), shutil.copyfile
+                    )
+                except OSError as error:
+                    fate = f"some are in {folder}, and the rest stay in {root} ({error})"
+        self._spool.note(
+            f"the job wrote {names} outside `persist`; {fate}. "
+            "Write to $TRAINCTL_OUTPUT_DIR, or list the folder under `persist`."
+        )
+
+    def copy_logs(self) -> None:
+        if not self._plan.output_lasts:
+            return
+        with self._copying:
+            for path in self._spool.paths:
+                with contextlib.suppress(OSError):
+                    self._copy(path, os.path.join(self.folder, os.path.basename(path)))
+
+    def _copy(self, path: str, target: str) -> None:
+        if path not in self._copied:
+            self._copied[path] = 0
+            with contextlib.suppress(OSError):
+                os.link(path, target)
+                self._copied[path] = None
+        offset = self._copied[path]
+        if offset is None or offset == os.path.getsize(path):
+            return
+        with open(path, "rb") as source, open(target, "ab") as copy:
+            source.seek(copy.tell())
+            shutil.copyfileobj(source, copy)
+            self._copied[path] = source.tell()
+
+    def _copy_now_and_then(self) -> None:
+        """So that a node that is lost leaves most of its log."""
+        while True:
+            time.sleep(_COPY_EVERY)
+            self.copy_logs()
+
+    def _write(self, name: str, data: bytes) -> None:
+        with open(os.path.join(self.folder, name), "wb") as file:
+            file.write(self._masker.mask(data))

@@ -1,0 +1,123 @@
+"""The variables of steps and workers: the node's, the plugins', steps' exports, and the user's."""
+
+from __future__ import annotations
+
+import re
+from typing import Dict, Mapping, Optional, Sequence
+
+from .plan import Json
+
+Exports = Dict[str, Optional[str]]
+"""What a step changed; None where it unset a variable."""
+
+# Another launcher's idea of the job would mislead a worker, as would Slurm's of its one task.
+_INHERITED = re.compile(
+    r"(LOCAL_|GROUP_|ROLE_|NODE_)?RANK|(LOCAL_|GROUP_|ROLE_)?WORLD_SIZE|MASTER_(ADDR|PORT)"
+    r"|PET_\w+|TORCHELASTIC_\w+|TRAINCTL_(TOKEN|LAUNCH)"
+    r"|SLURM_(PROCID|LOCALID|GTIDS|NTASKS|NPROCS|NTASKS_PER_NODE|TASK_PID|STEP_NUM_TASKS)"
+    r"|PMI_(RANK|SIZE|FD)|PMIX_RANK|OMPI_COMM_WORLD_\w+"
+)
+_OF_THE_SHELL = {"_", "SHLVL", "PWD", "OLDPWD", "SHELLOPTS", "BASHOPTS"}
+_REFERENCE = re.compile(r"\$(?:\$|\{(\w+)\})")
+
+DUMP_END = b"\0\0"
+DUMP = (
+    "{ /usr/bin/env -0 2>/dev/null || for name in $(compgen -e); do"
+    ' printf "%s=%s\\0" "$name" "${!name}"; done; printf "\\0"; }'
+)
+"""Bash that prints its exported variables for `parse_dump`."""
+
+
+class UnsetError(Exception):
+    """`expand` names a variable that is not set."""
+
+
+def expand(text: str, env: Mapping[str, str]) -> str:
+    def value(match: re.Match[str]) -> str:
+        if match[1] and match[1] not in env:
+            raise UnsetError(f"{match[1]} is not set, so {text!r} cannot be expanded")
+        return env[match[1]] if match[1] else "$"
+
+    return _REFERENCE.sub(value, text)
+
+
+def parse_dump(data: bytes) -> dict[str, str] | None:
+    """The last whole dump."""
+    dumps = data.split(DUMP_END)[:-1]
+    if not dumps:
+        return None
+    pairs = (item.partition("=") for item in dumps[-1].decode(errors="surrogateescape").split("\0"))
+    return {name: value for name, _, value in pairs if name}
+
+
+def changes(before: Mapping[str, str], after: Mapping[str, str]) -> Exports:
+    # Some versions of bash drop names that they cannot use themselves.
+    names = (after.keys() | {name for name in before if name.isidentifier()}) - _OF_THE_SHELL
+    return {name: after.get(name) for name in names if after.get(name) != before.get(name)}
+
+
+def _apply(env: dict[str, str], entry: Json) -> None:
+    name, value, mode = entry["name"], entry["value"], entry["mode"]
+    if mode == "unset":
+        env.pop(name, None)
+    elif mode == "default":
+        env.setdefault(name, value)
+    elif mode == "expand":
+        env[name] = expand(value, env)
+    elif mode in ("prepend", "append") and env.get(name):
+        # Applied after every step, so it must not pile up.
+        rest = f":{env[name]}:".replace(f":{value}:", ":")[1:-1]
+        env[name] = ":".join(filter(None, (value, rest) if mode == "prepend" else (rest, value)))
+    else:
+        env[name] = value
+
+
+class Environment:
+    def __init__(self, base: Mapping[str, str], overlay: Sequence[Json]) -> None:
+        self.base = dict(base)
+        self.overlay = list(overlay)
+
+    @classmethod
+    def of_node(
+        cls,
+        inherited: Mapping[str, str],
+        given: Mapping[str, str],
+        plugins: Sequence[Json],
+        user: Sequence[Json],
+    ) -> Environment:
+        base = {name: text for name, text in inherited.items() if not _INHERITED.fullmatch(name)}
+        base.setdefault("PYTHONUNBUFFERED", "1")
+        base.update(given)
+        for entry in plugins:
+            if entry["mode"] != "expand":
+                _apply(base, entry)
+        # The user's plain values come first too, so that any `expand` can name them.
+        plain = [entry for entry in user if entry["mode"] in ("set", "unset")]
+        late = [entry for entry in plugins if entry["mode"] == "expand"]
+        late = [entry for entry in late if entry["name"] not in {e["name"] for e in plain}]
+        return cls(base, [*plain, *late, *(entry for entry in user if entry not in plain)])
+
+    def absorb(self, exports: Exports) -> None:
+        for name, value in exports.items():
+            if value is None:
+                self.base.pop(name, None)
+            else:
+                self.base[name] = value
+
+    def for_step(self) -> dict[str, str]:
+        """Without those that only a worker can expand."""
+        return self._build({}, strict=False)
+
+    def for_worker(self, ranks: Mapping[str, str]) -> dict[str, str]:
+        return self._build(ranks, strict=True)
+
+    def _build(self, extra: Mapping[str, str], strict: bool) -> dict[str, str]:
+        env = {**self.base, **extra}
+        env.pop("PWD", None)
+        for entry in self.overlay:
+            try:
+                _apply(env, entry)
+            except UnsetError as error:
+                if strict:
+                    raise UnsetError(f"env {entry['name']}: {error}") from None
+        return env

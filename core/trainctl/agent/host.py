@@ -1,0 +1,18 @@
+"""What the parts that run a node's processes all need."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .environment import Environment
+from .plan import Plan
+from .processes import Processes
+
+
+class Host(NamedTuple):
+    plan: Plan
+    node: int
+    leader: str
+    scratch: str
+    processes: Processes
+    environment: Environment

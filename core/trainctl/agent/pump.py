@@ -1,0 +1,122 @@
+"""The thread that turns children's output into whole, masked lines."""
+
+from __future__ import annotations
+
+import os
+import selectors
+import threading
+import time
+from typing import Callable
+
+from .secrets import Masker
+
+_READ = 1 << 16
+_LONGEST_LINE = 1 << 16
+_TAIL = 1 << 15
+# A pipe holds at most this many reads, so a flush ends even if a writer goes on.
+_FLUSH_READS = 17
+
+Sink = Callable[[bytes, bytes], None]
+"""Takes the lines' source and one or more whole lines."""
+
+
+class Stream:
+    """One child's output."""
+
+    def __init__(self, descriptor: int, source: str | None) -> None:
+        self.descriptor: int | None = descriptor
+        self.source = source
+        self.received = 0
+        self.tail = b""
+        self.partial = b""
+        self.after_return = False
+
+
+class Pump:
+    def __init__(self, sink: Sink, masker: Masker) -> None:
+        self._sink = sink
+        self._masker = masker
+        self._lock = threading.Lock()
+        self._selector = selectors.DefaultSelector()
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def add(self, descriptor: int, source: str | None) -> Stream:
+        os.set_blocking(descriptor, False)
+        stream = Stream(descriptor, source)
+        with self._lock:
+            self._selector.register(descriptor, selectors.EVENT_READ, stream)
+        return stream
+
+    def flush(self, stream: Stream) -> str:
+        """Log all that an ended child wrote, and give its last lines."""
+        with self._lock:
+            for _ in range(_FLUSH_READS):
+                if not self._read(stream):
+                    break
+            self._finish_line(stream)
+            return stream.tail.decode(errors="replace")
+
+    def _run(self) -> None:
+        while True:
+            ready = self._selector.select(1)
+            with self._lock:
+                most = max((self._read(key.data) for key, _ in ready), default=0)
+            if most < _READ // 8:
+                # An unbuffered worker writes every few bytes. Let them pile up.
+                time.sleep(0.002)
+
+    def _read(self, stream: Stream) -> int:
+        if stream.descriptor is None:
+            return 0
+        try:
+            data = os.read(stream.descriptor, _READ)
+        except BlockingIOError:
+            return 0
+        if data:
+            stream.received += len(data)
+            self._take(stream, data)
+        else:
+            self._selector.unregister(stream.descriptor)
+            os.close(stream.descriptor)
+            stream.descriptor = None
+            self._finish_line(stream)
+        return len(data)
+
+    def _take(self, stream: Stream, data: bytes) -> None:
+        if stream.after_return and data.startswith(b"\n"):
+            data = data[1:]
+        stream.after_return = data.endswith(b"\r")
+        data = stream.partial + data
+        if b"\r" in data:  # A progress bar's updates each become a line.
+            data = data.replace(b"\r\n", b"\n").replace(b"\n\r", b"\n").lstrip(b"\r")
+            data = data.replace(b"\r", b"\n")
+        end = data.rfind(b"\n") + 1
+        stream.partial = data[end:]
+        if end:
+            self._emit(stream, self._masker.mask(data[:end]))
+        if len(stream.partial) > _LONGEST_LINE + self._masker.longest:
+            masked = self._masker.mask(stream.partial)
+            cut = max(0, len(masked) - self._masker.longest)  # The rest may begin a secret.
+            while cut and masked[cut : cut + 1] >= b"\x80" and len(masked) - cut < _READ // 2:
+                cut -= 1
+            stream.partial = masked[cut:]
+            self._emit(stream, masked[:cut] + b"\n")
+
+    def _finish_line(self, stream: Stream) -> None:
+        if stream.partial:
+            self._emit(stream, self._masker.mask(stream.partial) + b"\n")
+            stream.partial = b""
+
+    def _emit(self, stream: Stream, lines: bytes) -> None:
+        stream.tail = (stream.tail + lines)[-_TAIL:]
+        if stream.source is not None:
+            # With its prefix, a run of empty lines grows forty times.
+            while len(lines) > 4096 and lines.count(b"\n") > 8192:
+                middle = lines.index(b"\n", 4096) + 1
+                self._sink(stream.source.encode(), lines[:middle])
+                lines = lines[middle:]
+            self._sink(stream.source.encode(), lines)
+
+
+def prefixed(prefix: bytes, lines: bytes) -> bytes:
+    return prefix + lines[:-1].replace(b"\n", b"\n" + prefix) + b"\n"

@@ -1,0 +1,57 @@
+"""`exec`: entering a running job's environment and directory."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import sys
+from typing import Mapping, Sequence
+
+from .secrets import Masker, read_secrets
+
+
+def session_path(work: str, run_id: str, node: int) -> str:
+    return os.path.join(work, f".session-{run_id}-{node}")
+
+
+def save_session(
+    path: str,
+    cwd: str,
+    env: Mapping[str, str],
+    masker: Masker,
+    secrets_path: str,
+    names: Sequence[str],
+) -> None:
+    hidden = {name: masker.hide(text) for name, text in env.items() if name not in names}
+    session = {"cwd": cwd, "env": hidden, "secrets": secrets_path, "names": list(names)}
+    with contextlib.suppress(OSError):
+        with open(os.open(path + "~", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+            json.dump(session, file)
+        os.replace(path + "~", path)
+
+
+def enter(path: str, command: Sequence[str]) -> int:
+    try:
+        with open(path) as file:
+            session = json.load(file)
+        secrets = read_secrets(session["secrets"], session["names"])
+        os.chdir(session["cwd"])
+    except OSError:
+        print(
+            "trainctl: the job is not running on this node; see `trainctl status`", file=sys.stderr
+        )
+        return 125
+    masker = Masker(secrets)
+    env = {name: masker.reveal(text) for name, text in session["env"].items()}
+    env.update({name: secrets[name] for name in session["names"] if name in secrets})
+    env.update({name: os.environ[name] for name in ("TERM",) if name in os.environ})
+    command = command or ["bash"]
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that is inherited.
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], list(command), env)
+    except OSError as error:
+        print(f"trainctl: {command[0]}: {error.strerror}", file=sys.stderr)
+        return 127 if isinstance(error, FileNotFoundError) else 126

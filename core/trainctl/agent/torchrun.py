@@ -1,0 +1,82 @@
+"""The `torchrun` launcher.
+
+The real torchrun holds the rendezvous and its store, and starts a stand-by for each worker. That
+hands over its variables and stops itself, and the agent starts the worker with them. So torchrun
+never sees the command, an exit code or a signal, all of which it would change.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import tempfile
+
+from . import tree
+from .environment import DUMP, changes, parse_dump
+from .host import Host
+from .scripts import bash
+
+_STAND_BY = f'{DUMP} > "$TRAINCTL_HAND_OVER/$LOCAL_RANK"; kill -STOP $$'
+
+
+class Torchrun:
+    def __init__(self, host: Host, port: int, cwd: str, source: str) -> None:
+        plan = self._plan = host.plan
+        self._processes = host.processes
+        self._folder = tempfile.mkdtemp(dir=host.scratch)
+        self._env = {
+            **{
+                name: text
+                for name, text in host.environment.for_step().items()
+                if name not in plan.secrets
+            },
+            "TMPDIR": self._folder,
+            "TRAINCTL_HAND_OVER": self._folder,
+            "TRAINCTL_STAND_BY": _STAND_BY,
+        }
+        self._env.setdefault("OMP_NUM_THREADS", "1")  # spares the log its notice
+        program = ["python3", "-m", "torch.distributed.run"]
+        if shutil.which("torchrun", path=self._env.get("PATH")):
+            program = ["torchrun"]
+        flags = {
+            "nnodes": plan.nodes,
+            "nproc_per_node": plan.procs_per_node,
+            "node_rank": host.node,
+            "master_addr": f"[{host.leader}]" if ":" in host.leader else host.leader,
+            "master_port": port,
+            "rdzv_id": plan.run_id,
+            "max_restarts": 0,
+        }
+        command = [*program, *(f"--{name}={value}" for name, value in flags.items()), "--no_python"]
+        command += bash("-c", 'eval "$TRAINCTL_STAND_BY"')
+        self.child = host.processes.start(command, self._env, cwd, source)
+        self._variables: dict[int, dict[str, str]] = {}
+
+    def variables(self) -> list[dict[str, str]] | None:
+        """What torchrun gave each local rank, once it has started them all."""
+        ranks = range(self._plan.procs_per_node)
+        for rank in ranks:
+            path = os.path.join(self._folder, str(rank))
+            if rank not in self._variables and os.path.exists(path):
+                with open(path, "rb") as file:
+                    given = parse_dump(file.read())
+                if given:
+                    os.unlink(path)
+                    found = changes(self._env, given).items()
+                    self._variables[rank] = {n: text for n, text in found if text is not None}
+        return [self._variables[r] for r in ranks] if len(self._variables) == len(ranks) else None
+
+    def release(self) -> None:
+        """Let the stand-bys exit 0. torchrun then keeps its store until all nodes are done."""
+        for process in tree.below(self.child.pid, self._processes.living(), ()):
+            tree.send(process.pid, signal.SIGCONT)
+
+    def kill(self) -> None:
+        if self.child.code is None:
+            family = tree.below(self.child.pid, self._processes.living(), ())
+            for pid in (self.child.pid, *(process.pid for process in family)):
+                tree.send(pid, signal.SIGKILL)
+        with contextlib.suppress(OSError):
+            shutil.rmtree(self._folder)

@@ -1,0 +1,113 @@
+"""Finding and ending a process's descendants."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from typing import Container, NamedTuple
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    group: int
+    state: str
+    name: str
+
+
+def adopt_orphans() -> None:
+    """On Linux, become the parent of descendants whose own has died, so that none can hide."""
+    if sys.platform == "linux":
+        with contextlib.suppress(ImportError, OSError, AttributeError):
+            import ctypes
+
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def descendants(groups: Container[int] = ()) -> list[Process]:
+    """The living ones, parents first. Where orphans cannot be adopted, `groups` finds them."""
+    me = os.getpid()
+    if os.path.exists(f"/proc/{me}/task/{me}/children"):
+        found = _read_all(_children(me))
+        for process in found:
+            found += _read_all(_children(process.pid))
+    else:
+        found = below(me, whole_table(), groups)
+    return [process for process in found if not _is_dead(process)]
+
+
+def below(root: int, table: list[Process], groups: Container[int]) -> list[Process]:
+    children: dict[int, list[Process]] = {}
+    for process in table:
+        children.setdefault(process.parent, []).append(process)
+    found = {p.pid: p for p in table if p.parent == root or p.group in groups}
+    queue = list(found.values())
+    for process in queue:
+        queue += [p for p in children.get(process.pid, ()) if p.pid not in found]
+    return queue
+
+
+def whole_table() -> list[Process]:
+    if os.path.exists("/proc/self/stat"):
+        return _read_all([int(name) for name in os.listdir("/proc") if name.isdigit()])
+    return table_from_ps()
+
+
+def table_from_ps() -> list[Process]:
+    import subprocess
+
+    command = ["ps", "-A", "-o", "pid=", "-o", "ppid=", "-o", "pgid=", "-o", "stat=", "-o", "comm="]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, errors="replace") as ps:
+        rows = [line.split(None, 4) for line in ps.communicate()[0].splitlines()]
+    return [
+        Process(int(row[0]), int(row[1]), int(row[2]), row[3][0], os.path.basename(row[4]))
+        for row in rows
+        if len(row) == 5 and int(row[0]) != ps.pid
+    ]
+
+
+def _is_dead(process: Process) -> bool:
+    if process.state != "Z":
+        return False
+    try:  # A zombie's other threads may still hold its devices.
+        return len(os.listdir(f"/proc/{process.pid}/task")) < 2
+    except OSError:
+        return True
+
+
+def _children(pid: int) -> list[int]:
+    pids: list[int] = []
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children") as file:
+                pids += map(int, file.read().split())
+    return pids
+
+
+def _read_all(pids: list[int]) -> list[Process]:
+    found = []
+    for pid in pids:
+        with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as file:
+            head, _, tail = file.read().decode(errors="replace").rpartition(") ")
+            state, parent, group = tail.split()[:3]
+            found.append(Process(pid, int(parent), int(group), state, head.partition("(")[2]))
+    return found
+
+
+def send(pid: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def kill_descendants(groups: Container[int] = (), patience: float = 10.0) -> None:
+    deadline = time.monotonic() + patience
+    # Twice, as a process that changes its parent during one look can be missed.
+    while (left := descendants(groups) or descendants(groups)) and time.monotonic() < deadline:
+        for process in left:
+            send(process.pid, signal.SIGKILL)
+        time.sleep(0.01)

@@ -1,0 +1,109 @@
+"""A node's copy of the code, which is the working directory."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import time
+from typing import Iterator
+
+from .packs import PackError, unpack
+from .plan import Plan
+
+
+class Workspace:
+    def __init__(self, plan: Plan, folder: str) -> None:
+        self._plan = plan
+        self._ours = plan.packs is not None
+        self.root = folder if self._ours else os.getcwd()
+        self.cwd = os.path.normpath(os.path.join(self.root, plan.cwd))
+        self._copies: dict[str, int] = {}
+        self._before_workers: dict[str, int] | None = None
+
+    def unpack(self, blobs: str) -> None:
+        if self._ours:
+            os.makedirs(self.root)
+            now = time.time()
+            for digest in self._plan.packs or ():
+                unpack(os.path.join(blobs, digest), digest, self.root, now)
+            self._copies = dict(self._files())
+        if not os.path.isdir(self.cwd):
+            raise PackError(f"`code.cwd` is {self._plan.cwd!r}, and the code has no such folder")
+        self._link_persisted(self.cwd, self._plan.output_dir)
+
+    def copy_for_rehearsal(self, folder: str, output_dir: str) -> tuple[str, str]:
+        """A throw-away root and working directory."""
+        if not self._ours and not self._plan.persist:
+            return self.root, self.cwd
+        cwd = os.path.normpath(os.path.join(folder, self._plan.cwd))
+        if self._ours:
+            shutil.copytree(self.root, folder, symlinks=True)
+        else:  # The image's own folder may be huge.
+            os.makedirs(cwd)
+            persisted = {path.split("/")[0] for path in self._plan.persist}
+            for name in set(os.listdir(self.cwd)) - persisted:
+                os.symlink(os.path.join(self.cwd, name), os.path.join(cwd, name))
+        self._link_persisted(cwd, output_dir)
+        return folder, cwd
+
+    def _link_persisted(self, cwd: str, output_dir: str) -> None:
+        for path in map(os.path.normpath, self._plan.persist):
+            link, target = os.path.join(cwd, path), os.path.join(output_dir, path)
+            os.makedirs(target, exist_ok=True)
+            if os.path.realpath(link) == os.path.realpath(target):
+                continue
+            if os.path.lexists(link) and not os.path.islink(link):
+                raise PackError(f"`persist` cannot link {link} to the output folder: it exists")
+            os.makedirs(os.path.dirname(link), exist_ok=True)
+            draft = f"{link}.{os.urandom(4).hex()}"
+            os.symlink(target, draft)
+            os.replace(draft, link)
+
+    def note_copies(self, paths: list[str]) -> None:
+        """These files are a step's outputs, which can be made again."""
+        for path in paths:
+            with contextlib.suppress(OSError):
+                self._copies[path] = os.lstat(os.path.join(self.root, path)).st_mtime_ns
+
+    def note_workers_starting(self) -> None:
+        if self._ours and self._before_workers is None:
+            self._before_workers = dict(self._files())
+
+    def strays(self) -> list[str]:
+        """The files written here since the workers started."""
+        before = self._before_workers
+        if before is None:
+            return []
+        return sorted(
+            path
+            for path, changed in self._files()
+            if before.get(path) != changed and not os.path.islink(os.path.join(self.root, path))
+        )
+
+    def tidy(self) -> None:
+        """Remove what is only a copy. Anything else that the job left stays."""
+        if not self._ours:
+            return
+        links = {os.path.normpath(os.path.join(self.cwd, path)) for path in self._plan.persist}
+        for folder, subfolders, names in os.walk(self.root, topdown=False):
+            for name in (*names, *subfolders):
+                path = os.path.join(folder, name)
+                with contextlib.suppress(OSError):
+                    copy = (
+                        self._copies.get(path[len(self.root) + 1 :]) == os.lstat(path).st_mtime_ns
+                    )
+                    bytecode = name.endswith(".pyc") and folder.endswith("/__pycache__")
+                    if copy or bytecode or (path in links and os.path.islink(path)):
+                        os.unlink(path)
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+
+    def _files(self, folder: str = "") -> Iterator[tuple[str, int]]:
+        with contextlib.suppress(OSError), os.scandir(os.path.join(self.root, folder)) as entries:
+            for entry in entries:
+                if not entry.is_dir(follow_symlinks=False):
+                    with contextlib.suppress(OSError):
+                        yield folder + entry.name, entry.stat(follow_symlinks=False).st_mtime_ns
+                elif entry.name != "__pycache__":
+                    yield from self._files(f"{folder}{entry.name}/")

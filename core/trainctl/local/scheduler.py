@@ -1,0 +1,254 @@
+"""A run is a folder under the state folder, and a supervisor process that owns it."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from trainctl import (
+    AGENT_PYTHON_FLAGS,
+    Failure,
+    Finding,
+    Job,
+    LogReader,
+    Machine,
+    Observation,
+    Options,
+    Plan,
+    Progress,
+    Ref,
+    Request,
+    Scheduler,
+    Site,
+    SpoolFolder,
+    SpoolReader,
+    TrainctlError,
+    UnreachableError,
+    read_events,
+    state_home,
+)
+
+MAX_WORKERS = 1024
+
+
+def loopback_interface() -> str:
+    return "lo" if sys.platform == "linux" else "lo0"
+
+
+def visible_gpus() -> list[str]:
+    if (given := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [
+            name
+            for name in map(str.strip, given.split(","))
+            if name and name[0] != "-" and name != "NoDevFiles"
+        ]
+    if not shutil.which("nvidia-smi"):
+        return []
+    import subprocess
+
+    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+    try:
+        return subprocess.run(
+            query, capture_output=True, text=True, timeout=30, check=True
+        ).stdout.split()
+    except (OSError, subprocess.SubprocessError):
+        return []
+
+
+class LocalScheduler(Scheduler):
+    name = "local"
+    family = "local"
+    poll_interval = 0.4
+    stops_on_interrupt = True
+
+    def site(self, job: Job, machine: Machine, options: Options, *, offline: bool) -> Site:
+        gpus = visible_gpus()
+        return Site(
+            storage=str(state_home()),
+            shared_environment=True,
+            gpus_per_node=len(gpus) // job.nodes,
+            facts={"gpus": gpus},
+        )
+
+    def render(self, plan: Plan) -> Request:
+        folder = Path(plan.site.storage or "") / "local" / plan.run_id
+        agent = [sys.executable, *AGENT_PYTHON_FLAGS, str(plan.agent.path)]
+        nodes = [
+            {
+                "command": [*agent, "run", *_arguments(plan, folder, node)],
+                "env": _gpu_share(plan, node),
+            }
+            for node in range(plan.job.nodes)
+        ]
+        lines = [
+            shlex.join(["env", *map("=".join, n["env"].items()), *n["command"]]) for n in nodes
+        ]
+        return Request(
+            text="\n".join(
+                [f"# {folder / 'plan.json'}", plan.to_json(), "# One agent a node:", *lines, ""]
+            ),
+            ref={
+                "folder": str(folder),
+                "host": os.uname().nodename,
+                "agent": agent,
+                "id": plan.run_id,
+            },
+            data={"nodes": nodes, "requeues": plan.job.requeues},
+        )
+
+    def submit(
+        self, plan: Plan, request: Request, secrets: Mapping[str, str], progress: Progress
+    ) -> Ref:
+        import subprocess
+
+        folder = Path(request.ref["folder"])
+        try:
+            folder.mkdir(mode=0o700, parents=True)
+            (folder / "plan.json").write_text(plan.to_json())
+            (folder / "nodes.json").write_text(json.dumps(request.data))
+            # The run lives for as long as this pipe has a reader, whatever becomes of process ids.
+            os.mkfifo(folder / "alive", 0o600)
+            with (
+                open(os.open(folder / "alive", os.O_RDONLY | os.O_NONBLOCK), "rb") as alive,
+                open(folder / "agents.log", "wb") as log,
+            ):
+                # The supervisor stores the secrets, so that it is there to remove them.
+                subprocess.run(
+                    [
+                        sys.executable,
+                        "-I",
+                        "-S",
+                        Path(__file__).with_name("supervisor.py"),
+                        folder,
+                        str(alive.fileno()),
+                    ],
+                    input=json.dumps(secrets).encode(),
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[alive.fileno()],
+                    start_new_session=True,
+                    check=True,
+                )
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise TrainctlError(
+                f"cannot start the run in {folder}: {_last_words(folder) or error}"
+            ) from error
+        return request.ref
+
+    def observe(self, ref: Ref) -> Observation:
+        folder = Path(ref["folder"])
+        alive = _is_alive(ref)
+        events = read_events(SpoolFolder(folder / "spool"))
+        requeues = len(list(folder.glob("requeued-*")))
+        if alive:
+            return Observation(state="running", events=events, requeues=requeues)
+        (folder / "secrets.json").unlink(missing_ok=True)  # in case the supervisor was killed
+        failure = None
+        if not any(e["type"] == "verdict" and e["requeues"] >= requeues for e in events):
+            failure = _failure_without_verdict(folder)
+        cancelled = (folder / "cancel").exists()
+        return Observation(
+            state="ended", events=events, requeues=requeues, cancelled=cancelled, failure=failure
+        )
+
+    def logs(self, ref: Ref, nodes: Sequence[int] | None, *, follow: bool) -> LogReader:
+        return SpoolReader(SpoolFolder(Path(ref["folder"]) / "spool"), nodes)
+
+    def cancel(self, ref: Ref, *, force: bool) -> None:
+        if _is_alive(ref):
+            with open(Path(ref["folder"]) / "cancel", "a") as file:
+                file.write("cancelled\nkill\n" if force else "cancelled\n")
+
+    def exec(self, ref: Ref, node: int, command: Sequence[str], *, tty: bool) -> int:
+        import subprocess
+
+        place = ["--work", f"{ref['folder']}/node{node}", "--run", ref["id"], "--node", str(node)]
+        with subprocess.Popen([*ref["agent"], "exec", *place, "--", *command]) as process:
+            while process.returncode is None:
+                try:
+                    process.wait()
+                except KeyboardInterrupt:  # It is the command's to handle.
+                    continue
+        return process.returncode if process.returncode >= 0 else 128 - process.returncode
+
+    def doctor(self, plan: Plan) -> Iterable[Finding]:
+        bash = shutil.which("bash")
+        yield Finding("bash", "ok" if bash else "error", bash or "not found; steps need it")
+        yield Finding("gpus", "ok", f"{len(plan.site.facts['gpus'])} found")
+        for mount in plan.mounts:
+            there = os.path.exists(mount.location)
+            yield Finding(
+                f"mount {mount.name}",
+                "ok" if there else "error",
+                mount.location + ("" if there else " does not exist"),
+            )
+        nearest = next(
+            p for p in (Path(plan.output_dir), *Path(plan.output_dir).parents) if p.exists()
+        )
+        writable = os.access(nearest, os.W_OK)
+        yield Finding(
+            "output folder",
+            "ok" if writable else "error",
+            f"{nearest} is {'' if writable else 'not '}writable",
+        )
+
+
+def _arguments(plan: Plan, folder: Path, node: int) -> list[str]:
+    values = {
+        "plan": folder / "plan.json",
+        "blobs": plan.agent.path.parent,
+        "secrets": folder / "secrets.json",
+        "node": node,
+        "leader": "127.0.0.1",
+        "work": folder / f"node{node}",
+        "spool": folder / "spool",
+        "stop-file": folder / "cancel",
+    }
+    return [
+        *(word for name, value in values.items() for word in (f"--{name}", str(value))),
+        "--loopback",
+    ]
+
+
+def _gpu_share(plan: Plan, node: int) -> dict[str, str]:
+    gpus = plan.site.facts["gpus"]
+    each = plan.machine.accelerators.count if plan.machine.accelerators else 0
+    if not gpus or not (each or plan.options["gpus_per_node"] == 0):
+        return {}
+    return {"CUDA_VISIBLE_DEVICES": ",".join(gpus[node * each : (node + 1) * each])}
+
+
+def _is_alive(ref: Ref) -> bool:
+    folder = Path(ref["folder"])
+    try:
+        os.close(os.open(folder / "alive", os.O_WRONLY | os.O_NONBLOCK))
+    except OSError as error:
+        if error.errno not in (errno.ENXIO, errno.ENOENT):
+            raise TrainctlError(f"cannot read the run's folder: {error}") from error
+        # Several machines may share a home folder, but not a pipe. A Mac changes its name.
+        elsewhere = ref["host"] != os.uname().nodename and sys.platform != "darwin"
+        if error.errno == errno.ENXIO and elsewhere:
+            raise UnreachableError(f"this run was started on {ref['host']}; ask there") from None
+        return False
+    return True
+
+
+def _failure_without_verdict(folder: Path) -> Failure:
+    return Failure(
+        kind="unknown" if _last_words(folder) else "node_lost",
+        message="the agents ended with no result: they were killed, or could not start",
+        evidence=_last_words(folder),
+    )
+
+
+def _last_words(folder: Path) -> str:
+    try:
+        return (folder / "agents.log").read_text(errors="replace")[-2000:].strip()
+    except OSError:
+        return ""

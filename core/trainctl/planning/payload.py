@@ -1,0 +1,115 @@
+"""What travels to the nodes besides the code: the agent, and the Plan in its terms."""
+
+from __future__ import annotations
+
+import json
+import posixpath
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from trainctl.model.items import Step
+from trainctl.model.job import Code
+from trainctl.snapshot import Blob, store_bytes
+
+if TYPE_CHECKING:
+    from trainctl.model.plan import Plan
+
+_AGENT = Path(__file__).parent.parent / "agent"
+_MAIN = """\
+import os, sys
+if sys.version_info < (3, 8):
+    sys.stderr.write("trainctl needs Python 3.8 or later on the nodes, not %s\\n" % sys.version)
+    sys.exit(125)
+from trainctl_agent.main import main
+code = main(sys.argv[1:])
+sys.stdout.flush()
+sys.stderr.flush()
+os._exit(code)
+"""
+
+
+def agent_blob(home: Path) -> Blob:
+    """The zipapp. The same source always gives the same bytes."""
+    import io
+    import zipfile
+
+    files = {f"trainctl_agent/{path.name}": path.read_bytes() for path in _AGENT.glob("*.py")}
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as archive:
+        for name, content in sorted({**files, "__main__.py": _MAIN.encode()}.items()):
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, 1)
+    return store_bytes(data.getvalue(), home)
+
+
+def agent_plan(plan: Plan) -> str:
+    """The fields of `trainctl.agent.plan.Plan`, as JSON."""
+    job = plan.job
+    code = job.code or Code()
+    accelerators = plan.machine.accelerators
+    steps = [_step(step, phase) for phase, listed in plan.steps.items() for step in listed]
+    fields = {
+        "run_id": plan.run_id,
+        "name": job.name,
+        "nodes": job.nodes,
+        "procs_per_node": plan.procs_per_node,
+        "image": job.image if plan.family != "local" else None,
+        "machine": plan.machine.name,
+        "memory_query": accelerators.memory_query if accelerators else None,
+        "packs": [pack.digest for pack in plan.code.packs] if plan.code else None,
+        "cwd": code.cwd,
+        "pythonpath": code.pythonpath,
+        "persist": job.persist,
+        "mounts": {mount.variable: mount.location for mount in plan.mounts},
+        "output_dir": plan.output_dir,
+        "output_lasts": plan.output_lasts,
+        "cache_dir": _cache_dir(plan),
+        "shared_environment": plan.site.shared_environment,
+        "env": [attrs.asdict(variable) for variable in plan.env],
+        "user_env": [attrs.asdict(variable) for variable in plan.user_env],
+        "secrets": [secret.name for secret in job.secrets],
+        "steps": [step for step in steps if step["phase"] != "finalize"],
+        "services": [_step(service, "train") for service in plan.services],
+        "finalize": [step for step in steps if step["phase"] == "finalize"],
+        "launcher": job.launcher,
+        "wrappers": [
+            {"name": w.name, "run": w.run, "ranks": w.ranks, "needs": w.needs}
+            for w in plan.wrappers
+        ],
+        "command": [word if isinstance(word, str) else attrs.asdict(word) for word in plan.command],
+        "rules": [
+            {"pattern": r.pattern, "kind": r.kind, "advice": r.advice, "echo": r.echo}
+            for r in plan.rules
+        ],
+        "restarts": job.restarts,
+        "requeues": job.requeues,
+        "time_limit": job.time_limit,
+        "hang_timeout": job.hang_timeout,
+        "start_timeout": job.start_timeout,
+        "node_timeout": job.node_timeout,
+        "stop_signal": "SIG" + job.stop.signal.removeprefix("SIG"),
+        "grace": job.stop.grace,
+    }
+    return json.dumps(fields, indent=1)
+
+
+def _step(step: Step, phase: str) -> dict[str, Any]:
+    placed = ("replaces", "before", "after")
+    return {"phase": phase, **attrs.asdict(step, filter=attrs.filters.exclude(*placed))}
+
+
+def _cache_dir(plan: Plan) -> str | None:
+    """The place that the most runs share."""
+    if plan.site.storage:
+        return posixpath.join(plan.site.storage, "cache", "steps")
+    if not plan.output_lasts:
+        return None
+    folder = plan.output_dir
+    if (
+        plan.job.output_root
+        and not plan.job.output_dir
+        and posixpath.basename(posixpath.dirname(folder)) == plan.job.name
+    ):
+        folder = posixpath.dirname(folder)
+    return posixpath.join(folder, ".trainctl-cache")

@@ -1,0 +1,5 @@
+from trainctl.testing import Conformance
+
+
+class TestLocal(Conformance):
+    pass
