@@ -147,5 +147,5 @@ def _unseen_workdir(job: SlurmJob, where: str, node: int | None) -> Failure:
 
 
 def _last_lines(text: str) -> str:
-    ours = re.compile(r"( *\d+: )?trainctl: (step \d|srun exited)")
-    return "\n".join([line for line in text.splitlines() if line and not ours.match(line)][-20:])
+    noise = re.compile(r"( *\d+: )?trainctl: (step \d|srun exited)|srun: .* for cpu binding")
+    return "\n".join([line for line in text.splitlines() if line and not noise.match(line)][-20:])

@@ -1,0 +1,103 @@
+"""Apptainer is real. Docker and pyxis are stand-ins that record their arguments."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from trainctl.testing.conformance import AWAIT_GO, READY, assert_nothing_left, printed
+
+pytestmark = pytest.mark.cluster
+
+SAVES = f"trap 'touch \"$SHARED/saved$RANK\"; exit' TERM; {READY}; while :; do sleep 0.2 || :; done"
+
+
+def build_image(lab, folder):
+    """A SIF of bash, a few tools and the system's Python: no trainctl, submitit or Slurm."""
+    root, python = folder / "root", Path("/usr/bin/python3").resolve()
+    library = Path("/usr/lib", python.name)
+    tools = "bash sh cat df env head ls mkdir rm sleep stat tail touch"
+    programs = [python, *(Path("/usr/bin", name) for name in tools.split())]
+    linked = [*programs, *library.glob("lib-dynload/*.so")]
+    needed = subprocess.run(["ldd", *linked], capture_output=True, text=True).stdout
+    for path in {*programs, *map(Path, re.findall(r"(/\S+) \(0x", needed))}:
+        (root / path.parent.relative_to("/")).mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, root / path.relative_to("/"))
+    unused = shutil.ignore_patterns("test", "config-*", "lib2to3", "pydoc_data", "distutils")
+    shutil.copytree(library, root / library.relative_to("/"), ignore=unused, symlinks=True)
+    (root / "usr/bin/python3").symlink_to(python.name)
+    (root / "bin").symlink_to("usr/bin")
+    (root / "etc").mkdir()
+    (root / "etc/image").write_text("inside\n")
+    build = ["build", "--mksquashfs-args=-noD -noF -no-duplicates", folder / "test.sif", root]
+    env = {"PATH": "/usr/sbin:/usr/bin", "HOME": str(folder)}
+    subprocess.run([lab.bin / "apptainer", *build], env=env, check=True, capture_output=True)
+    return str(folder / "test.sif")
+
+
+def test_apptainer_runs_the_job_in_the_image(harness, tmp_path):
+    data = tmp_path / "data"
+    data.mkdir()
+    (data / "shard").write_text("mounted\n")
+    harness.target["mounts"] = {"data": {"path": str(data), "at": "/data", "read_only": True}}
+    harness.configure(container_args=["--no-privs"], mounts=[str(harness.shared)])
+    script = f"cat /etc/image /data/shard; touch /data/x 2>/dev/null || echo read-only; {SAVES}"
+    image = build_image(harness.lab, tmp_path)
+    harness.sandbox.recipe(nodes=2, image=image, mounts=["data"], run=script, requeues=0)
+    run_id = harness.submit()
+    harness.await_files("ready0", "ready1")
+    assert harness.sandbox.cli("exec", "--", "cat", "/etc/image", code=0).stdout == "inside\n"
+    harness.preempt(run_id, 0)
+    assert harness.sandbox.wait()["failure"]["kind"] == "preempted"
+    stdout = harness.sandbox.cli("logs", code=0).stdout
+    assert printed(stdout, 0)[:3] == printed(stdout, 1)[:3] == ["inside", "mounted", "read-only"]
+    harness.await_files("saved0", "saved1")
+    assert_nothing_left(harness, run_id)
+
+
+@pytest.mark.parametrize(
+    ("runtime", "image"),
+    [("apptainer", "/missing.sif"), ("docker", "missing:1"), ("pyxis", "/missing.sqsh")],
+)
+def test_a_container_that_cannot_start_never_falls_back_to_the_node(harness, runtime, image):
+    harness.fake_docker()
+    harness.configure(container=runtime)
+    harness.sandbox.recipe(nodes=2, image=image, run=READY)
+    harness.run(code=125)
+    assert harness.sandbox.status()["failure"]["kind"] == "image"
+    assert not (harness.shared / "ready0").exists()
+
+
+def test_docker_is_told_of_the_jobs_end(harness):
+    harness.fake_docker()
+    harness.configure(container="docker")
+    harness.sandbox.recipe(nodes=2, image="registry.example/train:1", run=SAVES)
+    run_id = harness.submit()
+    harness.await_files("ready0", "ready1")
+    entered = harness.sandbox.cli("exec", "--node", 1, "--", "printenv", "TRAINCTL_NODE_RANK")
+    assert entered.stdout == "1\n"
+    harness.lab.slurm("scancel", harness.job_id(run_id))
+    assert harness.sandbox.wait()["state"] == "cancelled"
+    harness.await_files("saved0", "saved1")
+    assert_nothing_left(harness, run_id)
+    started = next(call for call in harness.calls("docker") if call[0] == "run")
+    assert {"--network=host", f"--volume={harness.workdir}:{harness.workdir}"} <= set(started)
+
+
+def test_pyxis_gets_the_image_and_the_folders_from_srun(harness):
+    harness.fake_pyxis()
+    harness.configure(container="pyxis", mounts=["/fsx:ro"])
+    harness.sandbox.recipe(nodes=2, image="registry.example/train:1", run=f"{READY}; {AWAIT_GO}")
+    run_id = harness.submit()
+    harness.await_files("ready0", "ready1")
+    harness.sandbox.cli("exec", "--", "touch", harness.shared / "go", code=0)
+    assert harness.sandbox.wait()["state"] == "succeeded"
+    started, entered, removed = harness.calls("srun")
+    assert {
+        "--container-image=registry.example#train:1",
+        f"--container-mounts={harness.workdir}:{harness.workdir},/fsx:/fsx:ro",
+        f"--container-name=trainctl-{run_id}",
+    } <= set(started) & set(entered)
+    assert removed[-1] == f"pyxis_trainctl-{run_id}"
