@@ -55,6 +55,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, data: bytes, name: str) -> str:
     start = error.context_mark.line if error.context_mark else line
     context = f" {error.context} from line {start + 1}" if error.context and start != line else ""
     text = b"".join(data.splitlines()[line : line + 1])
+    if "nesting depth" in str(error.problem):  # The parser looks ahead, and has a limit too.
+        return f"{name}:{line + 1}: nested more than {MAX_DEPTH} deep"
     if re.match(rb" *\t", text):
         advice = "Indent with spaces, not tabs."
     elif "escape" in str(error.problem):

@@ -1,0 +1,1 @@
+from core.planning_kit import planner  # noqa: F401
