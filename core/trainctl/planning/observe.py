@@ -60,7 +60,7 @@ done
 def trainctl_validate(ctx: Context) -> Iterator[Problem]:
     profile, folder = ctx.job.profile, ctx.job.monitor.tensorboard
     if profile:
-        count = ctx.job.nodes if ctx.job.launcher == "none" else ctx.world_size
+        count = ctx.world_size
         if not profile.ranks:
             yield Problem("profile.ranks is empty; name a rank, or set `profile` to null")
         elif max(profile.ranks) >= count:
