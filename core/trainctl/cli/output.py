@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import select
-import shlex
 import sys
 import time
 from collections.abc import Sequence
@@ -109,10 +108,8 @@ def explanation(run_id: str, failure: Failure, *, brief: bool = False) -> str:
     lines += [f"    | {line}" for line in evidence]
     if failure.advice:
         lines.append(f"  try:   {failure.advice}")
-    if failure.rank is not None:
-        lines.append(f"  logs:  trainctl logs {shlex.quote(run_id)} --rank {failure.rank}")
-    elif failure.node is not None:
-        lines.append(f"  logs:  trainctl logs {shlex.quote(run_id)} --node {failure.node}")
+    if failure.node is not None:
+        lines.append(f"  logs:  trainctl logs {run_id} --node {failure.node}")
     return "\n".join(lines)
 
 

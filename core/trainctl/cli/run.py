@@ -121,6 +121,9 @@ def _follow(run: Tracker, as_json: bool) -> int:
             print_status_json(watcher.status or status_for(info, "pending"))
         return _INTERRUPTED
     except (TrainctlError, OSError) as error:
+        if interrupts and isinstance(error, BrokenPipeError):  # Ctrl-C ended `| tee` as well.
+            with _interrupt_cancels(run, interrupts):
+                run.wait()
         if not run.record.result:
             say(_how_to_return(run))
             raise

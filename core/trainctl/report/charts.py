@@ -77,7 +77,7 @@ def plot(name: str, series: Series) -> Plot:
         notes = [f"median {median:.4g} s"]
         # The first steps warm up, and would flatten all the others.
         if high > (cap := max(3 * median, values[int(len(values) * 0.95)])):
-            notes.append(f"drawn up to {cap:.3g} s; the longest is {high:.4g} s")
+            notes.append(f"the longest, {high:.4g} s, may run off the top")
             high = cap
         low = min(low, 0)
     if len(series.stretches) > 1:
@@ -87,7 +87,7 @@ def plot(name: str, series: Series) -> Plot:
     if high - low <= abs(high) * 1e-4:
         low, high = low - (abs(low) * 0.01 or 1), high + (abs(high) * 0.01 or 1)
 
-    step = _round_step((high - low) / 4)
+    step = _round_step((high - low) / 6)
     y = Axis(math.floor(low / step) * step, math.ceil(high / step) * step, 212, 12)
     x = Axis(min(steps), max(steps), 56, 448)
     x_step = max(_round_step((x.high - x.low) / 4), 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import json
 import time
 from collections import deque
@@ -16,10 +17,11 @@ from trainctl.report import charts
 from trainctl.report.metrics import Metrics
 from trainctl.report.timeline import (
     attempt_key,
-    attempt_numbers,
+    attempt_keys,
     phase_times,
     spans_of,
     time_by_phase,
+    with_hangs,
 )
 from trainctl.runs.follow import Update
 from trainctl.runs.lines import LogLine, parse_lines
@@ -32,7 +34,7 @@ _LONGEST_LINE = 2000
 
 @attrs.frozen(kw_only=True)
 class Setback:
-    attempt: int | None
+    attempt: int
     time: float
     failure: Failure
     outcome: str
@@ -53,7 +55,7 @@ class History:
             for line in parse_lines(update.lines, None):
                 self.metrics.read(line)
                 self.last_lines.append(line)
-                if line.time:  # One a second is enough, and bounds the memory.
+                if line.time and not line.step:  # One a second is enough, and bounds the memory.
                     self._stamps[line.time[:19]] = line.time
 
     @property
@@ -61,9 +63,10 @@ class History:
         return sorted(self._events.values(), key=lambda event: event["time"])
 
     @property
-    def signs_of_life(self) -> list[float]:
-        printed = (datetime.fromisoformat(s[:-1] + "+00:00") for s in self._stamps.values())
-        return sorted([*(t.timestamp() for t in printed), *(e["time"] for e in self.events)])
+    def printed(self) -> list[float]:
+        """When the workers printed."""
+        stamps = sorted(self._stamps.values())
+        return [datetime.fromisoformat(stamp[:-1] + "+00:00").timestamp() for stamp in stamps]
 
 
 def build_report(run: Tracker, patterns: Sequence[str], warn: Callable[[str], None]) -> str:
@@ -82,14 +85,16 @@ def build_report(run: Tracker, patterns: Sequence[str], warn: Callable[[str], No
 
 
 def render_page(status: Status, history: History, notes: Sequence[str] = ()) -> str:
-    events, signs = history.events, history.signs_of_life
+    events, printed = history.events, history.printed
+    signs = sorted([*printed, *(event["time"] for event in events)])
     if not status.done:
         signs.append(time.time())
     start = min([status.created, *signs[:1]])
     end = max([status.ended or start, *signs[-1:]])
-    spans = spans_of(events, signs, end)
-    seconds = time_by_phase(spans, end - start)
     setbacks = _setbacks(events, status)
+    hung = [setback.attempt for setback in setbacks if setback.failure.kind == "hang"]
+    spans = with_hangs(spans_of(events, signs, end), hung, printed)
+    seconds = time_by_phase(spans, end - start)
     blamed = {setback.failure.node for setback in setbacks if setback.failure.node is not None}
     series = sorted(history.metrics.series.items(), key=lambda item: (item[0] != "loss", item[0]))
     return render_template(
@@ -112,22 +117,28 @@ def render_page(status: Status, history: History, notes: Sequence[str] = ()) -> 
 
 
 def _setbacks(events: Sequence[Event], status: Status) -> list[Setback]:
-    """What ended each attempt that failed. Every agent reports it, so the first is taken."""
-    numbers = attempt_numbers(events)
-    first: dict[tuple[int, int], Event] = {}
+    """What ended each attempt that failed. Many agents report it, so the first is taken."""
+    keys = attempt_keys(events)
+    stops: dict[int, float] = {}
+    setbacks: dict[int, Setback] = {}
     for event in events:
-        if event["type"] in ("restart", "verdict") and event.get("failure"):
-            first.setdefault(attempt_key(event), event)
-    setbacks = []
-    for key, event in first.items():
+        # A restart is reported in the attempt that it begins.
+        position = bisect.bisect_left if event["type"] == "restart" else bisect.bisect_right
+        attempt = max(position(keys, attempt_key(event)), 1)
+        if event.get("phase") in ("stop", "finalize"):
+            stops.setdefault(attempt, event["time"])
+        if not event.get("failure") or attempt in setbacks:
+            continue
         if event["type"] == "restart":
             outcome = "restarted in place"
-        elif key != max(numbers, default=key) or (event.get("requeue") and not status.done):
+        elif attempt < len(keys) or (event.get("requeue") and not status.done):
             outcome = "requeued"
         else:
             outcome = "ended the run"
-        failure = from_json(Failure, event["failure"])
-        setbacks.append(
-            Setback(attempt=numbers.get(key), time=event["time"], failure=failure, outcome=outcome)
+        setbacks[attempt] = Setback(
+            attempt=attempt,
+            time=stops.get(attempt, event["time"]),
+            failure=from_json(Failure, event["failure"]),
+            outcome=outcome,
         )
-    return setbacks
+    return list(setbacks.values())

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import attrs
 
 from trainctl.model.status import Event
 
 WAITING = "waiting"
+HUNG = "hung"
+_BEFORE_JOINING = ("unpack", "join")
 _BOUNDARIES = ("start", "phase", "verdict")
 
 
@@ -37,9 +40,13 @@ class PhaseTimes:
     slowest: Span
 
 
-def attempt_numbers(events: Sequence[Event]) -> dict[tuple[int, int], int]:
-    keys = {attempt_key(event) for event in events if event["type"] == "phase"}
-    return {key: number for number, key in enumerate(sorted(keys), 1)}
+def attempt_keys(events: Sequence[Event]) -> list[tuple[int, int]]:
+    """In order. Until it has joined, only node 0 knows which attempt this is."""
+    phases = [event for event in events if event["type"] == "phase"]
+    sure = [
+        event for event in phases if event["node"] == 0 or event["phase"] not in _BEFORE_JOINING
+    ]
+    return sorted({attempt_key(event) for event in sure or phases})
 
 
 def attempt_key(event: Event) -> tuple[int, int]:
@@ -48,7 +55,7 @@ def attempt_key(event: Event) -> tuple[int, int]:
 
 def spans_of(events: Sequence[Event], signs_of_life: Sequence[float], end: float) -> list[Span]:
     """A phase of an agent that was killed lasts until the last of the sorted `signs_of_life`."""
-    numbers = attempt_numbers(events)
+    keys = attempt_keys(events)
     by_node: defaultdict[int, list[Event]] = defaultdict(list)
     for event in sorted(events, key=lambda event: event["time"]):
         if event["type"] in _BOUNDARIES:
@@ -71,13 +78,31 @@ def spans_of(events: Sequence[Event], signs_of_life: Sequence[float], end: float
             spans.append(
                 Span(
                     node=node,
-                    attempt=numbers[attempt_key(event)],
+                    attempt=min(bisect.bisect_left(keys, attempt_key(event)) + 1, len(keys)),
                     phase=event["phase"],
                     start=event["time"],
                     end=max(until, event["time"]),
                 )
             )
     return spans
+
+
+def with_hangs(
+    spans: list[Span], attempts: Collection[int], printed: Sequence[float]
+) -> list[Span]:
+    """In an attempt that hung, training ended where the longest silence of the workers began."""
+    for attempt in attempts:
+        training = [span for span in spans if (span.attempt, span.phase) == (attempt, "train")]
+        if not training:
+            continue
+        start, end = min(s.start for s in training), max(s.end for s in training)
+        times = [start, *(time for time in printed if start < time < end), end]
+        since, _ = max(itertools.pairwise(times), key=lambda gap: gap[1] - gap[0])
+        spans = [span for span in spans if (span.attempt, span.phase) != (attempt, "train")]
+        for span in training:
+            cut = min(max(since, span.start), span.end)
+            spans += [attrs.evolve(span, end=cut), attrs.evolve(span, phase=HUNG, start=cut)]
+    return sorted(spans, key=lambda span: (span.node, span.start))
 
 
 def time_by_phase(spans: Sequence[Span], total: float) -> dict[str, float]:

@@ -34,6 +34,7 @@ def launch(plan: Plan, catalog: Catalog, progress: Progress, *, exclusive: bool)
         info=plan.info,
         ref=request.ref,
         procs_per_node=plan.procs_per_node,
+        launcher=plan.job.launcher,
         output_lasts=plan.output_lasts,
         blobs=tuple(blob.digest for blob in plan.blobs),
         submission=submission,

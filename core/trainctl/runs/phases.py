@@ -8,11 +8,6 @@ from collections.abc import Iterable
 from trainctl.model.status import Event
 
 
-def order(event: Event) -> tuple[int, int, float]:
-    """Nodes' clocks may differ, so allocations and attempts come before times."""
-    return event.get("requeues", 0), event.get("attempt", 0), event["time"]
-
-
 class Phases:
     """Events may come twice and in any order: from the logs, and from the scheduler."""
 
@@ -24,7 +19,7 @@ class Phases:
         for event in events:
             if event["type"] in ("phase", "verdict"):
                 known = self._latest.get(event["node"])
-                if known is None or order(event) >= order(known):
+                if known is None or event["time"] >= known["time"]:
                     self._latest[event["node"]] = event
 
     def summary(self) -> str:
@@ -39,6 +34,10 @@ class Phases:
         return min((event["time"] for event in self._current()), default=None)
 
     def _current(self) -> list[Event]:
-        newest = max((order(event)[:2] for event in self._latest.values()), default=None)
-        current = [e for e in self._latest.values() if order(e)[:2] == newest and "phase" in e]
-        return sorted(current, key=order)
+        events = sorted(self._latest.values(), key=lambda event: event["time"])
+        # A node of an earlier allocation may have died in any phase.
+        return [
+            event
+            for event in events
+            if "phase" in event and event.get("requeues", 0) >= events[-1].get("requeues", 0)
+        ]

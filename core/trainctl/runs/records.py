@@ -37,6 +37,7 @@ class Record:
     info: RunInfo
     ref: Mapping[str, Any]
     procs_per_node: int | None = None
+    launcher: str | None = None
     output_lasts: bool = True
     blobs: tuple[str, ...] = attrs.field(default=(), converter=tuple[str, ...])
     submission: Submission | None = None

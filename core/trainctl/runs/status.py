@@ -24,15 +24,15 @@ def status_for(info: RunInfo, state: State, **fields: Any) -> Status:
 
 
 def status_of(info: RunInfo, seen: Observation) -> Status:
-    allocation = max([seen.requeues, *(event.get("requeues", 0) for event in seen.events)])
-    attempts = _attempts(seen.events)
+    events = _current(seen.events)
+    attempts = _attempts(events)
     if seen.state != "ended":
         phases = Phases(info.nodes)
         phases.add(seen.events)
         reason = seen.reason if seen.state == "pending" else phases.summary() or seen.reason
         return status_for(info, seen.state, attempts=attempts, reason=reason)
 
-    verdict = _deciding_verdict(seen.events, allocation)
+    verdict = _deciding_verdict(events, seen.requeues)
     state, exit_code, failure = _result(verdict, seen)
     return status_for(
         info,
@@ -42,6 +42,16 @@ def status_of(info: RunInfo, seen: Observation) -> Status:
         attempts=attempts,
         ended=verdict["time"] if verdict else None,
     )
+
+
+def _current(events: Sequence[Event]) -> Sequence[Event]:
+    """An agreed verdict supersedes what came before it.
+
+    Where single nodes are replaced, a new agent counts requeues its own way until it has joined.
+    """
+    agreed = [event for event in events if event["type"] == "verdict" and event.get("agreed")]
+    last = max((event["time"] for event in agreed), default=0)
+    return [event for event in events if event.get("agreed") or event["time"] >= last]
 
 
 def _attempts(events: Sequence[Event]) -> int:
@@ -60,7 +70,7 @@ def _deciding_verdict(events: Sequence[Event], allocation: int) -> Event | None:
         for event in events
         if event["type"] == "verdict"
         and event.get("requeues", 0) == latest
-        and (event["state"] != "succeeded" or (event.get("agreed") and latest == allocation))
+        and (event["state"] != "succeeded" or (event.get("agreed") and latest >= allocation))
     ]
     return max(verdicts, key=_authority, default=None)
 

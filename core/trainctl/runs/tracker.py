@@ -91,6 +91,10 @@ class Tracker:
     ) -> Iterator[Update]:
         if tail is not None and tail < 0:
             raise UsageError(f"tail must be 0 or more, not {tail}")
+        if ranks and self.record.launcher == "none":
+            raise UsageError(
+                f"run {self.info.id} has `launcher: none`, so choose its lines by node"
+            )
 
         def chosen(lines: bytes) -> bytes:
             return of_ranks(lines, ranks) if ranks and lines else lines

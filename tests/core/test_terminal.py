@@ -1,0 +1,107 @@
+"""`trainctl run` on a real pseudo-terminal."""
+
+import contextlib
+import fcntl
+import os
+import re
+import signal
+import struct
+import termios
+
+import pytest
+
+import trainctl
+
+COLUMNS = 40
+
+
+def take_the_terminal():
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # ignored if the tests run in the background
+
+
+class Terminal:
+    def __init__(self, sandbox, *args):
+        self.master, slave = os.openpty()
+        fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("4H", 24, COLUMNS, 0, 0))
+        self.client = sandbox.start(
+            *args,
+            stdin=slave,
+            stdout=slave,
+            stderr=slave,
+            env={**sandbox.env, "TERM": "xterm"},
+            start_new_session=True,
+            preexec_fn=take_the_terminal,
+        )
+        os.close(slave)
+        self.text = ""
+
+    def expect(self, pattern):
+        while not re.search(pattern, self.text):
+            self.text += os.read(self.master, 65536).decode()
+
+    def type(self, keys):
+        os.write(self.master, keys)
+
+    def finish(self):
+        with contextlib.suppress(OSError):  # Linux's way to say that the other side has closed
+            while data := os.read(self.master, 65536):
+                self.text += data.decode()
+        return self.client.wait()
+
+    def screen(self):
+        """The lines as they are left after each was erased and drawn again."""
+        lines = (line.split("\r\x1b[K")[-1] for line in self.text.split("\r\n"))
+        return [re.sub(r"\x1b\[\d+m", "", line) for line in lines]
+
+
+@pytest.fixture
+def terminal(sandbox):
+    opened = []
+
+    def start(*args):
+        opened.append(Terminal(sandbox, *args))
+        return opened[-1]
+
+    yield start
+    for each in opened:
+        os.close(each.master)
+
+
+def test_a_live_line_counts_the_phase_and_leaves_no_trace(sandbox, terminal):
+    go = sandbox.root / "go"
+    sandbox.recipe(nodes=2, compile=[f"until [ -e {go} ]; do sleep 0.05; done"], run="echo hello")
+    term = terminal("run")
+    term.expect(r"\[[1-9]\d*s\] compile\x1b")
+    go.touch()
+    assert term.finish() == 0
+    assert {"[rank 0] hello", "[rank 1] hello"} <= set(term.screen())
+    assert [line for line in term.screen() if re.search(r"\ds\] |phase:", line)] == []
+    assert max(map(len, re.findall(r"\x1b\[2m(.*?)\x1b", term.text))) < COLUMNS
+
+
+def test_ctrl_c_lets_workers_save_and_a_second_kills_them(sandbox, terminal):
+    script = "trap 'echo saving' TERM; echo ready; while :; do sleep 0.1 || :; done"
+    sandbox.recipe(run=script, stop={"grace": "1h"})
+    term = terminal("run")
+    term.expect("ready")
+    term.type(b"\x03")
+    term.expect("saving")
+    assert trainctl.find_run().status().state == "running"
+    term.type(b"\x03")
+    assert term.finish() == 130
+    assert trainctl.find_run().status().state == "cancelled"
+
+
+def test_ctrl_c_in_logs_leaves_the_job_and_exec_gives_a_shell(sandbox, terminal):
+    run = trainctl.submit(trainctl.plan(trainctl.Recipe({"run": "echo ready; sleep 3600"})))
+    term = terminal("logs", "-f")
+    term.expect("ready")
+    term.type(b"\x03")
+    assert term.finish() == 130
+
+    term = terminal("exec")
+    term.type(b'echo "in $TRAINCTL_RUN_ID"; exit 4\n')
+    assert term.finish() == 4
+    assert f"in {run.id}" in term.text
+    assert run.status().state == "running"
