@@ -56,7 +56,9 @@ def _choice_problems(ctx: Context, chosen: str) -> Iterator[Problem]:
             + ("read-only; choose another" if mount.read_only else "a bucket; use an s3:// URL")
         )
     elif not mount and not chosen.startswith(("/", "s3://")):
-        known = ", ".join(mount.name for mount in ctx.mounts) or "none"
+        if chosen.split("/")[0] in ctx.job.mounts:
+            return  # Not bound, which core reports, and allows offline.
+        known = ", ".join(ctx.job.mounts) or "none"
         yield Problem(
             f"compile_cache {chosen!r} is no absolute path or s3:// URL, and starts with none of "
             f"the job's mounts ({known}); add the mount to `mounts`"

@@ -63,11 +63,15 @@ def show_log(path: str) -> None:
         print(*Path(path).read_text(errors="replace").splitlines()[-10:], sep="\n")
 
 
-def main(listing: str, lock_timeout: str, mode: str) -> int:
-    graphs = Path(listing).read_text().splitlines()
+def main(state: str, lock_timeout: str, mode: str) -> int:
+    graphs = Path(state, "graphs").read_text().splitlines()
+    patience = float(lock_timeout)
+    if Path(state, "died").exists():
+        print("a compile process died, perhaps for want of memory: try a lower precompile_jobs")
+        patience = -1  # The locks are its own, so waiting would only hold the nodes.
     found: dict[str, list[str]] = {"done": [], "failed": [], "stale": [], "missing": []}
     for graph in graphs:
-        found[await_graph(graph, float(lock_timeout))].append(graph)
+        found[await_graph(graph, patience)].append(graph)
     logs = [os.path.dirname(graph) + "/model.log" for graph in found["failed"]]
     locks = [graph + ".lock" for graph in found["stale"]]
     if missing := found["missing"]:
