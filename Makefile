@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The tests mostly wait for processes, so more of them run at once than there are cores.
+JOBS ?= 4
+PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist worksteal
+
+.PHONY: demo test test-examples test-clusters faults bench lint
+
+demo: .venv/installed
+	cd examples/tiny-gpt && PATH="$(CURDIR)/$(BIN):$$PATH" trainctl run
+
+test: .venv/installed
+	$(PYTEST) -m "not cluster and not examples and not matrix"
+
+test-examples: .venv/installed
+	tests/kit/make-examples-venv
+	$(PYTEST) -m examples
+
+test-clusters: .venv/installed
+	tests/lab/with-labs $(PYTEST) -m "cluster and not matrix"
+
+faults: .venv/installed
+	tests/lab/with-labs $(PYTEST) tests/faults
+
+bench: .venv/installed .venv-peers/installed
+	tests/lab/with-labs $(BIN)/python benchmarks/run_all.py
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv-peers/installed: benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --requirement benchmarks/peers.txt
+	touch $@
