@@ -2,6 +2,9 @@
 
 import json
 
+import yaml
+
+import trainctl
 from trainctl.testing import Harness, eventually
 from trainctl.testing.harness import TARGET
 
@@ -17,7 +20,8 @@ class KubernetesHarness(Harness):
     """`namespace` is the fixture `k8s_namespace`; a TrainJob's test also calls `k8s_trainer`.
 
     Further keywords are options, and `keys` are further keys of the target. With `storage`, output
-    folders lie in `shared`, at the same path for the test and the pods.
+    folders lie in `shared`, at the same path for the test and the pods. Unless `mounted`, the pods
+    do not get `shared`, which is a host path.
     """
 
     def __init__(
@@ -29,6 +33,7 @@ class KubernetesHarness(Harness):
         backend=None,
         keys=None,
         storage=True,
+        mounted=True,
         **options,
     ):
         self.namespace = namespace
@@ -42,7 +47,10 @@ class KubernetesHarness(Harness):
         target = {
             "backend": backend or BACKENDS[scheduler],
             "image": namespace.lab.image,
-            "mounts": {"shared": {"path": str(shared), "always": True}, **keys.pop("mounts", {})},
+            "mounts": {
+                "shared": {"path": str(shared), "always": mounted},
+                **keys.pop("mounts", {}),
+            },
             **({"output_root": "shared"} if storage else {}),
             **keys,
             "options": {"scheduler": scheduler, "namespace": namespace.name, **options},
@@ -53,6 +61,23 @@ class KubernetesHarness(Harness):
         """Change options for the runs submitted from now."""
         self.target["options"].update(options)
         self.sandbox.target(TARGET, self.target)
+
+    def launch(self, **how):
+        """Submit from this process, which spares the start of a client. Gives the `Run`."""
+        return trainctl.submit(trainctl.plan(trainctl.load_recipe(), target=TARGET), **how)
+
+    def act_as(self, rules):
+        """From now on trainctl has only these RBAC rules, in the namespace."""
+        space = self.namespace
+        role = {"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "Role", "rules": rules}
+        space.create({**role, "metadata": {"name": "user"}})
+        space.kubectl("create", "serviceaccount", "user")
+        subject = f"--serviceaccount={space.name}:user"
+        space.kubectl("create", "rolebinding", "user", "--role=user", subject)
+        path = self.sandbox.root / "kubeconfig"
+        config = yaml.safe_load(path.read_text())
+        config["users"][0]["user"] = {"token": space.kubectl("create", "token", "user").strip()}
+        path.write_text(yaml.safe_dump(config))
 
     def objects(self, kinds=KINDS):
         """What is in the namespace, less what every namespace has."""

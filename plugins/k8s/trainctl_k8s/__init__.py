@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from trainctl import Backend, Scheduler, hookimpl
+from trainctl import Backend, Machine, Scheduler, hookimpl, nvidia_gpus
 from trainctl_k8s.api import Api, ApiError
 from trainctl_k8s.batch import JobScheduler, JobSetScheduler, lifecycle
 from trainctl_k8s.facts import claim_drivers, node_labels
@@ -74,3 +74,19 @@ def trainctl_backends() -> list[Backend]:
 @hookimpl
 def trainctl_schedulers() -> list[Scheduler]:
     return [JobScheduler(), JobSetScheduler()]
+
+
+@hookimpl
+def trainctl_machines() -> list[Machine]:
+    machine = Machine(
+        name="gb200-nvl72",
+        summary="4 GB200 GPUs in an NVL72 rack, on any cluster; the target adds its network",
+        accelerators=nvidia_gpus(4),
+        nvlink_nodes=18,
+        pieces=(
+            NodeSelector("kubernetes.io/arch", "arm64"),
+            Toleration("kubernetes.io/arch", "arm64", "NoSchedule"),
+        ),
+        plugins=("nvidia",),
+    )
+    return [machine]

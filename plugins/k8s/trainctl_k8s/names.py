@@ -34,13 +34,16 @@ def dns_name(text: str) -> str:
     """The text if it is a valid name; else one like it, which a hash keeps distinct."""
     if len(text) <= _LONGEST and re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", text):
         return text
-    words = re.sub(r"[^a-z0-9]+", "-", text.lower()).lstrip("-0123456789")
-    digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
-    return f"{words[: _LONGEST - 9].rstrip('-') or 'run'}-{digest}"
+    return _joined(text, hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8])
 
 
 def job_name(plan: Plan) -> str:
-    return dns_name(plan.run_id)
+    return _joined(plan.job.name, dns_name(plan.run_id))
+
+
+def _joined(text: str, ending: str) -> str:
+    words = re.sub(r"[^a-z0-9]+", "-", text.lower()).lstrip("-0123456789")
+    return f"{words[: _LONGEST - len(ending) - 1].rstrip('-') or 'run'}-{ending}"
 
 
 def namespace_of(plan: Plan) -> str | None:
@@ -52,7 +55,7 @@ def run_labels(plan: Plan) -> dict[str, str]:
     return {
         **checked_labels({label.name: label.value for label in plan.labels}),
         "app.kubernetes.io/managed-by": "trainctl",
-        RUN_LABEL: job_name(plan),
+        RUN_LABEL: plan.run_id,
     }
 
 

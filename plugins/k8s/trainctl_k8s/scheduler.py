@@ -71,7 +71,7 @@ class KubernetesScheduler(Scheduler):
         own = options.of(KubernetesOptions)
         return Site(
             storage=names.SHARED_DIR if own.workdir_claim else None,
-            scratch=f"{names.WORK_DIR}/outputs",
+            scratch=names.WORK_DIR,
             facts={} if offline else discover(self.api(options), machine.pieces, own),
         )
 
