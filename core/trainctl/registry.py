@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import fnmatch
+import importlib
 import inspect
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import pluggy
 
 from trainctl import hookspecs
+from trainctl.config.keys import keys_of
+from trainctl.entry_points import EntryPoint, entry_points
 from trainctl.errors import TrainctlError, UsageError, unknown
 from trainctl.model.machine import Backend, Machine
 from trainctl.scheduler import Scheduler
@@ -60,7 +64,7 @@ class Hooks:
             raise
         except Exception as error:
             raise TrainctlError(
-                f"plugin {self.name!r} failed in {hook}: {describe_error(error)}"
+                f"plugin {self.name!r} failed in {hook}: {_describe(error)}"
             ) from error
         for item in items:
             if not isinstance(item, kinds):
@@ -77,7 +81,7 @@ def _as_list(answer: Any) -> list[Any]:
     return list(answer) if is_many else [answer]
 
 
-def describe_error(error: BaseException) -> str:
+def _describe(error: BaseException) -> str:
     """One line in place of a traceback, with the place in the plugin's code."""
     import traceback
 
@@ -91,21 +95,22 @@ def describe_error(error: BaseException) -> str:
 class Plugin:
     """An installed plugin. It is imported when first needed."""
 
-    def __init__(self, name: str, load: Callable[[], object], entry: Any = None) -> None:
+    def __init__(self, name: str, source: object) -> None:
+        """`source` is an entry point, or the object that has the hooks."""
         self.name = name
-        self.entry = entry
+        self.entry = source if isinstance(source, EntryPoint) else None
         self.error: str | None = None
         self.hooks: Hooks | None = None
         self.registered: list[Any] = []
-        self._load = load
+        self._source = source
 
     @property
     def package(self) -> str:
-        return f"{self.entry.dist.name} {self.entry.dist.version}" if self.entry else "this program"
+        return f"{self.entry.package} {self.entry.version}" if self.entry else "this program"
 
     @property
     def is_built_in(self) -> bool:
-        return self.entry is not None and self.entry.dist.name == "trainctl"
+        return self.entry is not None and self.entry.package == "trainctl"
 
     def __str__(self) -> str:
         return f"plugin {self.name!r} ({self.package})"
@@ -113,14 +118,18 @@ class Plugin:
     def load(self) -> Plugin:
         if self.hooks is None and self.error is None:
             try:
-                hooks = Hooks(self.name, self._load())
+                hooks = Hooks(self.name, _imported(self.entry) if self.entry else self._source)
                 found = [hooks.call(hook, (kind,)) for kind, hook in _REGISTERED_BY.items()]
-                self.registered = [item for items in found for item in items if item.name]
+                registered = [item for items in found for item in items]
+                for item in registered:
+                    if item.options and not self.is_built_in:
+                        keys_of(item.options)  # A faulty class then breaks its own plugin alone.
+                self.registered = registered
                 self.hooks = hooks
             except TrainctlError as error:
                 self.error = str(error)
             except (Exception, SystemExit) as error:
-                self.error = describe_error(error)
+                self.error = _describe(error)
         return self
 
 
@@ -141,11 +150,9 @@ class Registry:
     """The installed plugins, and those in `extra`: modules or objects with hooks, by name."""
 
     def __init__(self, extra: Mapping[str, object] | None = None) -> None:
-        from importlib.metadata import entry_points
-
-        plugins = [Plugin(entry.name, entry.load, entry) for entry in entry_points(group=GROUP)]
-        plugins += [Plugin(name, _giving(value)) for name, value in (extra or {}).items()]
-        self._plugins = sorted(plugins, key=lambda p: (p.name, p.entry.value if p.entry else ""))
+        plugins = [Plugin(entry.name, entry) for entry in entry_points(GROUP)]
+        plugins += [Plugin(name, value) for name, value in (extra or {}).items()]
+        self._plugins = sorted(plugins, key=lambda p: (p.name, p.package))
 
     def plugins(self) -> list[Plugin]:
         return [plugin.load() for plugin in self._plugins]
@@ -198,8 +205,10 @@ class Registry:
         return next(filter(None, ([c for c in claims if test(c.value)] for test in tests)), [])
 
 
-def _giving(value: object) -> Callable[[], object]:
-    return lambda: value
+def _imported(entry: EntryPoint) -> object:
+    module, _, inside = entry.target.partition("[")[0].replace(" ", "").partition(":")
+    found = importlib.import_module(module)
+    return operator.attrgetter(inside)(found) if inside else found
 
 
 def _claims(kind: type, plugins: Iterable[Plugin]) -> list[_Claim]:

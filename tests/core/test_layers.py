@@ -175,7 +175,8 @@ def test_paths_start_from_the_file_that_holds_them(planner):
 
 def test_code_in_its_short_and_long_forms(planner):
     project = planner.sandbox.project
-    (project / "sub").mkdir()
+    for folder in ("sub/x", "sub/y"):
+        (project / folder).mkdir(parents=True)
     code = planner("run: [t]\ncode: {git: a:b, ref: v1, cwd: x}", set={"code": "sub"}).job.code
     assert (code.path, code.git, code.ref, code.cwd) == (str(project / "sub"), None, None, "x")
     code = planner("run: [t]\ncode: sub", set={"code.cwd": "y"}).job.code

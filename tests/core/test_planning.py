@@ -190,6 +190,8 @@ def test_arguments_are_never_dropped(planner, script):
     [
         ("run: [t, $TRAINCTL_OUTPUT_DIR/x]", "{expand: '${TRAINCTL_OUTPUT_DIR}'}"),
         ("run: t\nenv:\n  A: ${TRAINCTL_RUN_ID}", "env.A: $TRAINCTL_RUN_ID arrives as typed"),
+        ("run: [t, {expand: $HOME/x}]", "so $HOME arrives as typed"),
+        ("run: t\nenv: {A: {expand: '${B:-c}'}}", "so ${B:-c} arrives as typed"),
         ("run: [torchrun, t.py]", "`run` starts torchrun"),
         ("run: [python3, -u, -m, torch.distributed.run, t.py]", "torch.distributed.run"),
         ("run: cd x && A=1 accelerate launch t.py", "launcher: none"),
@@ -210,7 +212,7 @@ def test_warnings(planner, recipe, expected):
     [
         "run: t $TRAINCTL_OUTPUT_DIR",
         "run: [bash, -c, t $TRAINCTL_OUTPUT_DIR]",
-        "run: [t, {expand: '${TRAINCTL_OUTPUT_DIR}'}]",
+        "run: [t, {expand: '${TRAINCTL_OUTPUT_DIR}/$$HOME'}]",
         "run: [torchrun, t.py]\nlauncher: none",
         "run: [python, t.py, --strategy, deepspeed, 'a; srun']",
         "run: t\nmounts: {m: /m}\noutput_root: m\noptions: {storage: none}",
@@ -224,6 +226,7 @@ def test_no_false_warnings(planner, recipe):
     ("keys", "folder"),
     [
         ("", "/shared/outputs/n/ID"),
+        ("mounts: {m: {path: /, read_only: true}}", "/shared/outputs/n/ID"),
         ("output_root: /big/", "/big/n/ID"),
         ("mounts: {m: {claim: c}}\noutput_root: m/team", "/mnt/m/team/n/ID"),
         ("mounts: {m: /m}\noutput_root: /big\noutput_dir: m/exact", "/m/exact"),
@@ -263,10 +266,11 @@ def test_offline_nothing_need_be_bound_or_fetched(planner):
     assert plan.offline
 
 
-def test_outputs_are_never_snapshotted(planner):
-    for name in ("app/train.py", "app/ckpt/big", "results/project/earlier/big"):
+def test_outputs_and_secrets_files_are_never_snapshotted(planner):
+    for name in ("app/train.py", "app/ckpt/big", "app/token", "results/project/earlier/big"):
         planner.sandbox.write(name, "x")
     recipe = "run: t\ncode: {cwd: app}\npersist: [ckpt]\noutput_root: results"
+    recipe += "\nsecrets: {KEY: {file: app/token}}"
     assert planner(recipe, backend="local").code.files == 2  # The script and the recipe.
 
 

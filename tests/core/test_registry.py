@@ -1,7 +1,10 @@
 import json
+import shutil
 import subprocess
 import sys
 import types
+import zipfile
+from importlib import metadata
 
 import pytest
 
@@ -17,6 +20,7 @@ from trainctl import (
     UsageError,
     hookimpl,
 )
+from trainctl.entry_points import entry_points
 
 SITE = """
 from trainctl import Step, hookimpl
@@ -94,11 +98,12 @@ def test_a_clash_of_names_names_both_sides(planner, name):
     ("hooks", "expected"),
     [
         ({"trainctl_complie": hookimpl(lambda ctx: [])}, "did you mean 'trainctl_compile'?"),
+        (vars(plugin(machines=[Machine(name="m", options=dict)])), "not an attrs"),
         ({"trainctl_compile": lambda ctx: []}, "lacks the decorator"),
         ({"trainctl_compile": hookimpl(lambda context: [])}, "context"),
     ],
 )
-def test_a_hook_that_would_never_be_called_is_refused(hooks, expected):
+def test_a_faulty_plugin_is_refused_as_it_loads(hooks, expected):
     with pytest.raises(UsageError, match="failed to load") as raised:
         Registry({"acme": types.SimpleNamespace(**hooks)}).hooks("acme")
     assert expected in str(raised.value)
@@ -137,6 +142,25 @@ def test_the_order_of_selection_counts_and_that_of_installation_does_not(planner
         assert names(plan.steps["compile"]) == ["base", "vendor", "b", "a"]
 
 
+def test_entry_points_are_those_that_importlib_finds(sandbox, install, monkeypatch):
+    def found():
+        return sorted((entry.name, entry.target) for entry in entry_points("trainctl"))
+
+    def expected():
+        return sorted((e.name, e.value) for e in metadata.entry_points(group="trainctl"))
+
+    install("acme_site", "acme", SITE)
+    copy = shutil.copytree(sandbox.root / "site-packages", sandbox.root / "copy")
+    monkeypatch.syspath_prepend(copy)
+    assert found() == expected()
+    with zipfile.ZipFile(sandbox.root / "bundle.zip", "w") as bundle:
+        bundle.writestr("zipped-1.dist-info/METADATA", "Name: zipped\nVersion: 1\n")
+        bundle.writestr("zipped-1.dist-info/entry_points.txt", "[trainctl]\nz = zipped:hooks\n")
+    monkeypatch.syspath_prepend(sandbox.root / "bundle.zip")
+    assert found() == expected()
+    assert ("z", "zipped:hooks") in found()
+
+
 def test_a_local_plan_imports_nothing_slow(sandbox):
     script = (
         "import sys, trainctl; trainctl.plan(trainctl.Recipe({'run': 't'})); print(*sys.modules)"
@@ -144,6 +168,14 @@ def test_a_local_plan_imports_nothing_slow(sandbox):
     done = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
-    slow = {"kubernetes", "submitit", "rich", "jinja2", "trainctl_k8s", "trainctl_slurm"}
+    slow = {
+        "kubernetes",
+        "submitit",
+        "rich",
+        "jinja2",
+        "importlib.metadata",
+        "trainctl_k8s",
+        "trainctl_slurm",
+    }
     assert "trainctl.local" in done.stdout.split()
     assert slow.isdisjoint(done.stdout.split())

@@ -59,11 +59,20 @@ def _syntax_error(error: yaml.MarkedYAMLError, data: bytes, name: str) -> str:
         return f"{name}:{line + 1}: nested more than {MAX_DEPTH} deep"
     if re.match(rb" *\t", text):
         advice = "Indent with spaces, not tabs."
+    elif line_with_hard_space := _line_of(data, "\xa0".encode(), line):
+        advice = f"Line {line_with_hard_space} has a no-break space; type a plain one."
+    elif text.startswith(b"```"):
+        advice = "Remove the Markdown fence."
     elif "escape" in str(error.problem):
         advice = "Put text that holds a backslash in single quotes."
     else:
         advice = "Check the indentation and brackets, and quote text that holds `: `, `{` or `[`."
     return f"{name}:{line + 1}: not valid YAML: {error.problem}{context}. {advice}"
+
+
+def _line_of(data: bytes, sought: bytes, last: int) -> int | None:
+    lines = data.splitlines()[: last + 1]
+    return next((number for number, line in enumerate(lines, 1) if sought in line), None)
 
 
 class _Anchor(NamedTuple):

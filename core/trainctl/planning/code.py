@@ -20,12 +20,15 @@ S = TypeVar("S", bound=Source)
 
 
 def snapshot_code(
-    job: Job, node: Node, home: Path, outputs: Sequence[str], *, offline: bool
+    job: Job, node: Node, home: Path, unsent: Sequence[str | None], *, offline: bool
 ) -> tuple[Snapshot | None, list[str]]:
-    """The snapshot and warnings. `node` is the recipe's `code`."""
+    """The snapshot and warnings. `node` is the recipe's `code`; `unsent` paths are left out."""
     if job.code is None:
         return None, []
     trees = [_tree(job.code, node, "")]
+    if not job.code.overlay and trees[0].path and not (trees[0].path / job.code.cwd).is_dir():
+        problem = f"there is no folder {job.code.cwd} in {trees[0].path}"
+        raise node.entries()["cwd"].error("code.cwd", problem)
     if job.code.overlay:
         listed = node.entries()["overlay"]
         nodes = listed.value if isinstance(listed.value, list) else [listed]
@@ -37,7 +40,7 @@ def snapshot_code(
         [tree for tree in trees if tree not in unfetched],
         home,
         exclude=[posixpath.join(job.code.cwd, path) for path in job.persist],
-        exclude_folders=[Path(folder) for folder in outputs],
+        exclude_folders=[Path(path) for path in unsent if path],
     )
     notes = [f"{redact_url(str(tree.git))} is fetched only by `run`" for tree in unfetched]
     return snapshot, [*snapshot.warnings, *notes]

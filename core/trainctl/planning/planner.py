@@ -96,8 +96,8 @@ def plan(
     work = contributions.collect_work(plugins, ctx, settled)
 
     home = state_home()
-    outputs = [output.root, output.folder]
-    code, notes = snapshot_code(settled.job, settled.keys["code"], home, outputs, offline=offline)
+    unsent = [output.root, output.folder, site.storage, *(secret.file for secret in job.secrets)]
+    code, notes = snapshot_code(settled.job, settled.keys["code"], home, unsent, offline=offline)
     result = Plan(
         **attrs.asdict(attrs.evolve(ctx, mounts=mounts), recurse=False),
         created=time.time(),

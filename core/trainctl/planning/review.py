@@ -19,6 +19,7 @@ _STARTS_LAUNCHER = (
     r"(?m)(?:^|[;&|(])\s*(?:(?:exec|env|time|uv run|\w+=\S*)\s+)*(?:\S*/)?"
     rf"(?:({_LAUNCHERS})|python[\d.]*\s+(?:-\w\s+)*-m\s*({_LAUNCHER_MODULES}))(?!\S)"
 )
+_FILLED_IN = r"\$\$|\$\{\w+\}"
 _PER_WORKER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
@@ -28,8 +29,6 @@ def trainctl_validate(ctx: Context) -> Iterator[Problem]:
     yield from _steps(job)
     yield from _variables(job)
     yield from _texts(ctx)
-    if job.code is None and job.persist:
-        yield _warning("with `code: none`, `persist` needs a writable working directory")
     if job.launcher != "none" and (launcher := _launcher_in(job)):
         yield _warning(
             f"`run` starts {launcher}, and trainctl starts `run` once per worker; give it the "
@@ -92,6 +91,10 @@ def _texts(ctx: Context) -> Iterator[Problem]:
                 f"{key}: ${found[1]} arrives as typed; to fill it in, write "
                 f"{{expand: '${{{found[1]}}}'}}"
             )
+    expanded = [v.expand for v in (*job.env.values(), *ctx.command) if not isinstance(v, str)]
+    for text in filter(None, expanded):
+        if found := re.search(r"\$(\{[^}]*\}?|[A-Za-z_]\w*)", re.sub(_FILLED_IN, "", text)):
+            yield _warning(f"`expand` fills in only ${{NAME}}, so {found[0]} arrives as typed")
     sized = [(f"env.{name}", f"{name}={_literal(value)}") for name, value in job.env.items()]
     sized += [("run", word.expand if isinstance(word, Expand) else word) for word in ctx.command]
     for key, text in sized:

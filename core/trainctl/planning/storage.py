@@ -123,7 +123,9 @@ def choose_output(
 
     holders = [mount for mount in by_name.values() if _under(folder, mount.location)]
     holder = max(holders, key=lambda mount: len(mount.location), default=None)
-    if holder and holder.read_only:
+    # A read-only folder may well have a writable one deeper inside it.
+    is_named = holder and holder.name == (job.output_dir or job.output_root or "").split("/")[0]
+    if holder and holder.read_only and (is_named or not holder.path):
         raise UsageError(
             f"the output folder {folder} is in the mount {holder.name!r} ({holder.origin}), "
             "which is read-only; set output_root to another"
