@@ -52,9 +52,12 @@ class Api:
             return self._json("get", kind, name)
         return None
 
-    def items(self, kind: Kind, *, metadata_only: bool = False, **query: Any) -> list[Json]:
+    def listing(self, kind: Kind, *, metadata_only: bool = False, **query: Any) -> Json:
         headers = {"accept": _METADATA_ONLY} if metadata_only else {}
-        return list(self._json("list", kind, query=query, headers=headers)["items"] or ())
+        return self._json("list", kind, query=query, headers=headers)
+
+    def items(self, kind: Kind, **query: Any) -> list[Json]:
+        return list(self.listing(kind, **query)["items"] or ())
 
     def create(self, kind: Kind, body: Json, *, dry_run: bool = False) -> Json:
         """Names are unique to a run, so one that is taken means that a lost request got through."""

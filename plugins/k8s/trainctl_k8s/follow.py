@@ -85,26 +85,32 @@ class Follower:
 
     def _watch(self) -> None:
         while not self._closed.is_set():
+            began = time.monotonic()
             try:
-                # With no resource version, a watch starts with every pod that exists.
-                for batch in self._job.api.lines(
-                    "watch",
-                    POD,
-                    watch=True,
-                    labelSelector=self._job.selector,
-                    timeoutSeconds=_WATCH_SECONDS,
-                ):
-                    if self._closed.is_set():
-                        return
-                    self._trouble = None
-                    for change in map(json.loads, batch):
-                        if change["type"] in ("ADDED", "MODIFIED", "DELETED"):
-                            pod = self._job.pod(change["object"])
-                            self._update(pod, gone=change["type"] == "DELETED")
-                self._closed.wait(0.2)
+                self._watch_once()
             except (TrainctlError, ValueError) as error:
                 self._trouble = UnreachableError(str(error))
-                self._closed.wait(2)
+            self._closed.wait(1 - (time.monotonic() - began))
+
+    def _watch_once(self) -> None:
+        api, selector = self._job.api, self._job.selector
+        listing = api.listing(POD, labelSelector=selector)
+        pods = {pod.name: pod for pod in map(self._job.pod, listing["items"] or ())}
+        for name, pod in {**self._pods, **pods}.items():
+            self._update(pod, gone=name not in pods)
+        self._trouble = None
+        for batch in api.lines(
+            "watch",
+            POD,
+            watch=True,
+            labelSelector=selector,
+            resourceVersion=listing["metadata"]["resourceVersion"],
+            timeoutSeconds=_WATCH_SECONDS,
+        ):
+            for change in map(json.loads, batch):
+                if self._closed.is_set() or change["type"] == "ERROR":
+                    return
+                self._update(self._job.pod(change["object"]), gone=change["type"] == "DELETED")
 
     def _update(self, pod: Pod, *, gone: bool = False, start: bool = True) -> None:
         with self._lock:

@@ -110,6 +110,10 @@ class Api:
         items = found["items"] if found else []
         return [{"apiVersion": kind.api_version, "kind": kind.name, **item} for item in items]
 
+    def version(self, kind):
+        """Where to start a watch. With the lab's etcd, the server refuses one that has no start."""
+        return self.request("GET", f"{kind.path()}?limit=1")["metadata"]["resourceVersion"]
+
     def create(self, item):
         """Create an object; None if its name is taken."""
         return self._unless(409, "POST", path_of(item).rpartition("/")[0], item)

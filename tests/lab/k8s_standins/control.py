@@ -67,14 +67,15 @@ class Controller:
         version = ""
         while True:
             try:
-                if not version:  # deletions may have been missed
-                    self._enqueue(self._keys(), delay=0.5)
+                if not version:  # changes may have been missed
+                    version = self._api.version(kind)
+                    self._enqueue(self._keys())
                 for event, item in self._api.watch(kind, version, **selectors):
                     if event != "BOOKMARK":
                         self._enqueue(to_keys(item))
                     version = item["metadata"]["resourceVersion"]
             except (ApiError, OSError, ValueError, http.client.HTTPException) as error:
-                log.debug("watch of %s ended: %s", kind.plural, error)
+                log.info("watch of %s ended: %s", kind.plural, error)
                 version = ""
                 time.sleep(0.5)
 
