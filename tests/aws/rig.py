@@ -1,4 +1,4 @@
-"""A pretend Trainium node: device files, kernel settings and the Neuron stand-ins, in one folder."""
+"""A pretend Trainium node: device files, kernel settings and the Neuron stand-ins."""
 
 import json
 import shutil

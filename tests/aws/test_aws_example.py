@@ -1,4 +1,4 @@
-"""examples/nxdt-llama3-8b, with a repository of NxDT's shape whose entry point is the recorder."""
+"""Jobs from a git repository: the NxDT example, with the recorder for NxDT, and a custom script."""
 
 from pathlib import Path
 
@@ -6,7 +6,8 @@ import pytest
 import yaml
 
 import trainctl
-from aws.rig import EXAMPLES, manifests, nxdt_example
+from aws.rig import EXAMPLES, manifests, nxdt_example, planned
+from trainctl.testing import eventually
 
 EXAMPLE = EXAMPLES / "nxdt-llama3-8b"
 
@@ -32,9 +33,9 @@ def test_it_renders_as_shipped_and_its_parallelism_fits_the_job(machine, workers
 def test_it_compiles_then_trains_the_repositorys_code_with_its_own_config(sandbox, rig):
     flags = nxdt_example(sandbox, rig)
     recipe = yaml.safe_load((sandbox.project / "trainctl.yaml").read_text())
-    sandbox.recipe(**recipe, options=recipe["backends"]["aws_trn"]["options"])
-    sandbox.target("here", {"env": rig.env, "options": {"machine": "trn1.32xlarge"}})
-    small = ["--nodes", 2, "--procs-per-node", 1, "--backend", "local", "--target", "here"]
+    options = {**recipe["backends"]["aws_trn"]["options"], "machine": "trn1.32xlarge"}
+    sandbox.target("here", {"backend": "local", "env": rig.env, "options": options})
+    small = ["--nodes", 2, "--procs-per-node", 1, "--target", "here"]
     sandbox.cli("run", *flags, *small, "--", "model.optim.lr=1e-4", code=0)
 
     extracted, trained = rig.records("extract"), rig.records("train")
@@ -52,3 +53,37 @@ def test_it_compiles_then_trains_the_repositorys_code_with_its_own_config(sandbo
     assert config["exp_manager"]["exp_dir"] == "${oc.env:TRAINCTL_OUTPUT_DIR}"
     assert Path(sandbox.status()["output_dir"], "checkpoint-1").read_text() == "train"
     assert list(Path(trained[0]["env"]["NEURON_COMPILE_CACHE_URL"]).rglob("model.neff"))
+
+
+def test_the_token_of_a_private_repository_is_in_nothing_that_is_sent():
+    plan = planned(code={"git": "https://me:hunter2hunter2@git.example/a.git", "ref": "main"})
+    assert "hunter2" not in trainctl.render(plan) + plan.to_json()
+
+
+def test_a_custom_script_runs_one_commit_between_its_steps_and_hears_term(sandbox, rig):
+    script = (
+        'trap \'echo "saved $FROM_SETUP $1"; exit\' TERM; touch "$SHARED/$RANK"; sleep 600 & wait'
+    )
+    sandbox.write("my script.sh", script)
+    for command in (["init", "-b", "main"], ["add", "."], ["commit", "-m", "Train"]):
+        sandbox.git(*command)
+    recipe = {
+        "nodes": 2,
+        "procs_per_node": 1,
+        "code": {"git": sandbox.project.as_uri(), "ref": "main"},
+        "env": rig.env,
+        "setup": ["true\nexport FROM_SETUP=yes"],
+        "run": ["bash", "my script.sh", "a; b"],
+        "finalize": [{"run": "echo finalized", "scope": "once"}],
+        "options": {"machine": "trn1.32xlarge"},
+    }
+    plan = trainctl.plan(trainctl.Recipe(recipe, sandbox.project))
+    sandbox.write("my script.sh", "exit 1")
+    sandbox.git("commit", "-am", "Move the branch")
+
+    run = trainctl.submit(plan)
+    eventually(lambda: all((rig.shared / rank).exists() for rank in "01"), "the workers")
+    run.cancel()
+    assert run.wait().state == "cancelled"
+    lines = [line.text for line in run.logs()]
+    assert (lines.count("saved yes a; b"), lines.count("finalized")) == (2, 1)

@@ -1,8 +1,10 @@
+import attrs
 import pytest
 
 import trainctl
 from aws.rig import manifests, node_tests, planned, pod_specs
 from trainctl import UsageError
+from trainctl_aws_trn import trainctl_validate
 
 HEALTH = "sagemaker.amazonaws.com/node-health-status"
 DEEP = "sagemaker.amazonaws.com/deep-health-check-status"
@@ -18,6 +20,13 @@ def test_on_hyperpod_a_pytorchjob_takes_healthy_nodes_and_resumes():
     assert {replica["restartPolicy"] for replica in replicas} == {"OnFailure"}
     required, preferred = node_tests(pod_specs(job)[0])
     assert (required[HEALTH], preferred) == (["Schedulable"], {DEEP: ["Passed"]})
+
+
+def test_asking_for_hyperpod_on_plain_eks_draws_a_warning():
+    plan = planned(options={"hyperpod": True})
+    site = attrs.evolve(plan.site, facts={"node_labels": {"kubernetes.io/os": "linux"}})
+    (problem,) = trainctl_validate(attrs.evolve(plan, site=site))
+    assert (problem.level, "may stay Pending" in problem.message) == ("warning", True)
 
 
 def test_the_deep_health_check_can_be_required():

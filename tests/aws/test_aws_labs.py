@@ -1,6 +1,7 @@
 """The backend on the Kubernetes and Slurm labs, whose nodes only claim to have the devices."""
 
 import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -122,3 +123,30 @@ def test_trn2_starts_64_workers_a_node_in_docker(sandbox, slurm):
     assert settings == {("2", "--logical-nc-config=2")}
     starts = [call for call in harness.calls("docker") if call[0] == "run"]
     assert ["--ulimit=memlock=-1" in call for call in starts] == [True, True]
+
+
+def survives_preemption_without_extracting_again(harness, rig):
+    wait = 'touch "$SHARED/up$RANK"; [ "$TRAINCTL_ATTEMPT" != 0 ] || sleep 600'
+    script = f'{shlex.join(rig.recorder)}; [ "$NEURON_EXTRACT_GRAPHS_ONLY" ] && exit; {wait}'
+    harness.sandbox.recipe(run=script, nodes=2, procs_per_node=1, launcher="direct")
+    harness.configure(precompile="first", precompile_args=[])
+    run_id = harness.submit()
+    harness.await_files("up0", "up1")
+    harness.preempt(run_id, 0)
+    status = harness.sandbox.wait(run_id)
+    assert (status["state"], status["attempts"]) == ("succeeded", 2)
+    assert len(rig.records("extract")) == 2
+    assert [record["graphs"] for record in rig.records("train")] == [["cached"]] * 4
+
+
+def test_a_replaced_node_0_does_not_extract_again_on_hyperpod(eks):
+    harness, rig = eks("trn1.32xlarge", efa=8, labels={HEALTH: "Schedulable"})
+    survives_preemption_without_extracting_again(harness, rig)
+
+
+def test_a_requeued_slurm_job_does_not_extract_again_and_srun_may_resume(slurm):
+    harness, rig = slurm
+    harness.fake_pyxis()  # Stock srun would refuse the flag.
+    harness.configure(hyperpod=True)
+    survives_preemption_without_extracting_again(harness, rig)
+    assert all("--auto-resume=1" in call for call in harness.calls("srun"))

@@ -22,7 +22,7 @@ MESSAGES = {
     "neuron.compile_failed": "RuntimeError: neuronx-cc failed with 1",
     "neuron.device_memory": "ERROR TDRV:dmem_alloc_internal   Failed to allocate DEVICE memory "
     "(95079808 bytes): ret=-12",
-    "neuron.host_memory": "TDRV:dmem_alloc_internal  Failed to allocate HOST memory (4194304 bytes)",
+    "neuron.host_memory": "TDRV:dmem_alloc_internal  Failed to allocate HOST memory",
     "neuron.cores_busy": "Logical Neuron Core(s) not available - Requested:32 Available:0",
     "neuron.lnc": "NRT:nrt_load_util  Mismatch detected between Runtime configuration and NEFF.",
     "neuron.driver": "ERROR   NRT:nrt_init      Unable to determine Neuron Driver version.",
