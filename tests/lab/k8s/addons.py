@@ -1,5 +1,6 @@
 """Installing the custom resources that the stand-ins serve."""
 
+import json
 import os
 import sys
 from pathlib import Path
@@ -37,10 +38,24 @@ def crd_folder():
     return None
 
 
+def without_descriptions(file):
+    """They are most of a CRD, and the API server works through all of it at every change."""
+
+    def bare(fields):
+        return {k: v for k, v in fields.items() if k != "description" or not isinstance(v, str)}
+
+    copy = RUN / "crds" / file.parent.name / f"{file.stem}.json"
+    if not copy.exists():
+        as_json = ["create", "--dry-run=client", "--validate=false", "-ojson", f"--filename={file}"]
+        text = kubectl(*as_json)
+        write(copy, json.loads(text, object_hook=bare))
+    return copy
+
+
 def crd_file(subfolder, group, kind, versions, spec_fields=()):
     plural = f"{kind.lower()}s"
     if folder := crd_folder():
-        return folder / subfolder / f"{group}_{plural}.yaml"
+        return without_descriptions(folder / subfolder / f"{group}_{plural}.yaml")
     anything = {"x-kubernetes-preserve-unknown-fields": True}
     spec = {"type": "object", **anything, "properties": dict.fromkeys(spec_fields, anything)}
     schema = {"type": "object", **anything, "properties": {"spec": spec}}
@@ -77,20 +92,15 @@ def trainer_files(version):
     ]
 
 
-def apply(files):
-    kubectl(
-        "apply",
-        "--server-side",
-        "--force-conflicts",
-        "--validate=false",
-        *(f"--filename={file}" for file in files),
-    )
+def send(verb, files):
+    # Far cheaper for the server than `apply`, which merges the schemas field by field.
+    kubectl(verb, "--validate=false", *(f"--filename={file}" for file in files))
 
 
 def install():
     if not crd_folder():
         print("k8s-lab: no upstream CRDs; installing schemaless ones", file=sys.stderr)
-    apply([*(crd_file(*entry) for entry in OTHER_KINDS), *trainer_files(DEFAULT_TRAINER)])
+    send("create", [*(crd_file(*entry) for entry in OTHER_KINDS), *trainer_files(DEFAULT_TRAINER)])
     wait_for("the stand-ins", (RUN / "running" / STANDINS).exists)
     wait_for_trainer(DEFAULT_TRAINER)
 
@@ -115,5 +125,5 @@ def switch_trainer(version):
             "--all-namespaces",
             "--timeout=120s",
         )
-    apply(trainer_files(version))
+    send("replace", trainer_files(version))
     wait_for_trainer(version)
