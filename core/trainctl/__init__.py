@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from trainctl.model.plan import Context, Plan, Site
     from trainctl.model.status import Event, Failure, RunInfo, Status
     from trainctl.registry import Registry
+    from trainctl.runs.remote_spool import SpoolOverShell
     from trainctl.runs.spool import SpoolFiles, SpoolFolder, SpoolReader, parse_events, read_events
     from trainctl.scheduler import (
         AGENT_PYTHON_FLAGS,
@@ -75,6 +76,7 @@ __all__ = [
     "Site",
     "SpoolFiles",
     "SpoolFolder",
+    "SpoolOverShell",
     "SpoolReader",
     "Status",
     "Step",
@@ -110,8 +112,9 @@ _MODULES = (
     "model.plan",
     "scheduler",
     "hookspecs",
-    "runs.spool",
     "runs.lines",
+    "runs.spool",
+    "runs.remote_spool",
     "snapshot",
     "registry",
     "api",
