@@ -230,19 +230,22 @@ class Coordinator:
             or (self._joined_at is None and not self._stop)
         ):
             return
-        # Whatever befell the others after its last word is an echo of its loss.
-        cause = self._cause
-        if (
-            cause
-            and member.heard <= self._cause_at
-            and cause["failure"]["node"] not in (node, None)
-        ):
-            self._cause = None if cause["grade"] != FINAL else cause
+        if self._is_echo_of_losing(node, member):
+            self._cause = None
         if (self._rejoin or replaced) and not self._stop:
             self._replace_within_budget(loss, now)
             self._vacant[node] = now
         else:
             self._end(loss, now)
+
+    def _is_echo_of_losing(self, node: int, member: _Member) -> bool:
+        if not self._cause or self._cause["grade"] == FINAL:
+            return False
+        failure = self._cause["failure"]
+        if failure["node"] == node:  # Whatever killed the agent got to a worker first.
+            unfinished = member.report["finished"] < self._attempt
+            return bool(unfinished and (failure["kind"], failure["exit_code"]) == ("signal", 137))
+        return failure["node"] is not None and member.heard <= self._cause_at
 
     def _remove(self, node: int) -> None:
         self._count(self._members.pop(node).report["mark"], -1)
@@ -298,7 +301,9 @@ class Coordinator:
         plan = self._plan
         if self._joined_at is None and len(self._members) == plan.nodes:
             self._begin(now)
-        if not self._ending and not self._busy and (self._go or self._upset):
+        # A node 0 that is leaving lets its successor count the next attempt.
+        over = not self._busy and (self._go or self._upset) and 0 not in self._vacant
+        if over and not self._ending:
             self._conclude_attempt()
         all_ready = len(self._ready) == plan.nodes
         if all_ready and not self._ending and not self._go and not self._upset:
@@ -317,8 +322,11 @@ class Coordinator:
         self._upset, self._halt = None, False
         self._attempt = max(member.report["next"] for member in self._members.values())
         self._requeues = max(member.report["requeues"] for member in self._members.values())
+        loss = failures.lost(0, "its agent was started again")
         if self._rejoin and self._requeues > self._plan.requeues:
-            self._end(failures.lost(0, "it was replaced, and `requeues` is used up"), now)
+            self._end(loss, now)
+        elif any(member.report["veteran"] for member in self._members.values()):
+            self._restarted_for = loss["failure"]
 
     def _conclude_attempt(self) -> None:
         if self._upset or self._may_restart():

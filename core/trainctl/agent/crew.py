@@ -146,7 +146,7 @@ class Crew:
             self._attempt_seen = self._spool.attempt = news["attempt"]
             self._spool.requeues = news["requeues"]
             # What a new node 0 would have to begin with.
-            self.link.update(next=news["attempt"] + 1, requeues=news["requeues"] + 1)
+            self.link.update(next=news["attempt"] + 1, requeues=news["requeues"] + 1, veteran=True)
             self.on_attempt()
 
     def _check_leader(self) -> None:

@@ -39,7 +39,7 @@ class NodeError(Exception):
 
 
 def trouble(grade: str, kind: str, message: str, requeue: bool = False, **fields: Any) -> Json:
-    failure = {"kind": kind, "message": message, "node": None, "rank": None, "step": None}
+    failure: Json = {"kind": kind, "message": message, "node": None, "rank": None, "step": None}
     failure.update({"evidence": "", "advice": "", "exit_code": CANNOT_RUN}, **fields)
     return {"grade": grade, "requeue": requeue, "failure": failure}
 

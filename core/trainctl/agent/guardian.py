@@ -7,7 +7,6 @@ import os
 import select
 import signal
 import threading
-from typing import Callable
 
 from . import tree
 
@@ -18,12 +17,38 @@ def exit_code(status: int) -> int:
     return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
 
 
-def guard() -> Callable[[int], None]:
-    """Fork, and return in the child alone, with the stop signals blocked.
+class Guardian:
+    """The agent's side."""
 
-    The child calls the result with each process group that it makes, and with its negative once
-    the group is empty. That is how orphans are found where they cannot be adopted.
-    """
+    def __init__(self, lifeline: int, tell: int) -> None:
+        self._tell = tell
+        self._groups: set[int] = set()
+        self._dying = threading.Lock()
+        threading.Thread(target=self._die_with, args=(lifeline,), daemon=True).start()
+
+    def track(self, group: int) -> None:
+        """Take a new process group, or the negative of one that is empty.
+
+        That is how orphans are found where they cannot be adopted.
+        """
+        _note(self._groups, group)
+        with contextlib.suppress(OSError):
+            os.write(self._tell, b"%d\n" % group)
+
+    def check(self) -> None:
+        """Never returns once the guardian is dead: what is killed then has not failed."""
+        with self._dying:
+            return
+
+    def _die_with(self, lifeline: int) -> None:
+        os.read(lifeline, 1)
+        with self._dying:
+            tree.kill_descendants(self._groups)
+            os._exit(128 + signal.SIGKILL)
+
+
+def guard() -> Guardian:
+    """Fork, and return in the child alone, with the stop signals blocked."""
     # An ignored signal would stay ignored in the workers.
     for number in (signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD):
         signal.signal(number, signal.SIG_DFL)
@@ -39,15 +64,7 @@ def guard() -> Callable[[int], None]:
     os.close(held)
     os.close(news)
     tree.adopt_orphans()
-    groups: set[int] = set()
-    threading.Thread(target=_outlive_nobody, args=(lifeline, groups), daemon=True).start()
-
-    def track(group: int) -> None:
-        _note(groups, group)
-        with contextlib.suppress(OSError):
-            os.write(tell, b"%d\n" % group)
-
-    return track
+    return Guardian(lifeline, tell)
 
 
 def _note(groups: set[int], group: int) -> None:
@@ -76,9 +93,3 @@ def _watch(agent: int, news: int) -> int:
         if pid == agent:
             tree.kill_descendants(groups)
             return exit_code(status)
-
-
-def _outlive_nobody(lifeline: int, groups: set[int]) -> None:
-    os.read(lifeline, 1)
-    tree.kill_descendants(groups)
-    os._exit(128 + signal.SIGKILL)

@@ -9,7 +9,8 @@ import resource
 import sys
 from typing import Sequence
 
-from . import failures, guardian
+from . import failures
+from .guardian import guard
 from .mirror import Mirror
 from .plan import Json, Plan, parse_plan, read_plan_text
 from .secrets import TOKEN, Masker, read_secrets
@@ -69,7 +70,7 @@ def _run(args: argparse.Namespace) -> int:
     from .node import Node
 
     _raise_limits()
-    track = guardian.guard()
+    guardian = guard()
     plan_text = read_plan_text(args.plan)
     plan = parse_plan(plan_text)
     with contextlib.suppress(OSError), open("/proc/self/comm", "w") as file:
@@ -86,7 +87,7 @@ def _run(args: argparse.Namespace) -> int:
     spool.attempt = spool.requeues = args.requeue
     node = None
     try:
-        node = Node(args, plan, secrets, spool, track)
+        node = Node(args, plan, secrets, spool, guardian)
         verdict = node.run(plan_text)
     except Exception as error:
         node, verdict = None, _crash_verdict(plan, args.node, spool, error)

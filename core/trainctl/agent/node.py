@@ -8,7 +8,6 @@ import os
 import shutil
 import signal
 import time
-from typing import Callable
 
 from . import failures, wire
 from .artifacts import Artifacts
@@ -17,6 +16,7 @@ from .crew import Crew, Ending
 from .devices import DeviceMemory
 from .environment import Environment
 from .failures import NodeError
+from .guardian import Guardian
 from .host import Host
 from .link import Link
 from .packs import PackError
@@ -40,7 +40,7 @@ class Node:
         plan: Plan,
         secrets: dict[str, str],
         spool: Spool,
-        track: Callable[[int], None],
+        guardian: Guardian,
     ) -> None:
         self._args = args
         self._plan = plan
@@ -55,7 +55,7 @@ class Node:
         os.makedirs(scratch, mode=0o700)
         self._workspace = Workspace(plan, os.path.join(self._folder, "code"))
         self._artifacts = Artifacts(plan, args.node, spool, masker)
-        processes = Processes(Pump(spool.write, masker), track)
+        processes = Processes(Pump(spool.write, masker), guardian)
         stops = Stops(plan, args.node, args.stop_file, processes.wake)
 
         report: Json = {"next": args.requeue, "requeues": args.requeue}

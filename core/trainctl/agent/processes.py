@@ -11,7 +11,7 @@ from typing import Callable, Iterable, Mapping, Sequence
 
 from . import tree
 from .clock import Clock
-from .guardian import exit_code
+from .guardian import Guardian, exit_code
 from .pump import Pump, Stream
 
 _SHELLS = {"bash", "sh", "dash", "zsh", "ksh"}
@@ -29,11 +29,11 @@ class Child:
 
 
 class Processes:
-    def __init__(self, pump: Pump, track: Callable[[int], None] = lambda group: None) -> None:
+    def __init__(self, pump: Pump, guardian: Guardian | None = None) -> None:
         self.clock = Clock()
         self.pump = pump
         self.on_wake: Callable[[], None] = lambda: None
-        self._track = track
+        self._guardian = guardian
         self._children: dict[int, Child] = {}
         self._groups: set[int] = set()
         self._woken, self._waker = os.pipe()
@@ -108,6 +108,12 @@ class Processes:
                 if child and child.popen:
                     child.code = child.popen.returncode = exit_code(ended[1])
                     child.signalled = os.WIFSIGNALED(ended[1])
+        if self._guardian:
+            self._guardian.check()
+
+    def _track(self, group: int) -> None:
+        if self._guardian:
+            self._guardian.track(group)
 
     def living(self, spare: Iterable[int] = ()) -> list[tree.Process]:
         """The descendants, less those in or below the process groups in `spare`."""

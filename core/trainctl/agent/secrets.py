@@ -30,7 +30,7 @@ def read_secrets(path: str, names: Iterable[str]) -> dict[str, str]:
 class Masker:
     def __init__(self, secrets: Mapping[str, str]) -> None:
         self._secrets = {name: text for name, text in secrets.items() if len(text) >= _SHORTEST}
-        forms = set()
+        forms: set[str] = set()
         for text in self._secrets.values():
             lines = [line.strip() for line in text.strip().splitlines()]
             forms.update(line for line in lines if len(line) >= _SHORTEST_LINE or len(lines) == 1)

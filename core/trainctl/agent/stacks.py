@@ -57,8 +57,8 @@ class Stacks:
         files = {}
         for name in os.listdir(self._folder):
             if name.endswith(".stack"):
-                pid, _, text = name[: -len(".stack")].partition("-")
-                files[int(pid)] = (os.path.join(self._folder, name), text)
+                number, _, text = name[: -len(".stack")].partition("-")
+                files[int(number)] = (os.path.join(self._folder, name), text)
         table = self._processes.living()
         ranks: dict[int, list[tree.Process]] = {}
         for rank, root in roots.items():

@@ -27,6 +27,7 @@ FIRST_REPORT: Json = {
     "ready": False,  # prepared, and nothing of an earlier attempt is left
     "next": 0,  # the attempt that a new node 0 should begin with
     "requeues": 0,
+    "veteran": False,  # it has been part of the run before this connection
     "finished": -1,  # the last attempt whose processes are all gone
     "turn": None,  # the mark at which it wants, or has, the turn to install
     "rehearsal": None,  # "running" or "done"

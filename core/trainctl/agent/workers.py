@@ -169,7 +169,7 @@ class Workers:
     def _wrappers(self) -> list[tuple[list[int] | None, list[str]]]:
         host = self._host
         path = host.environment.for_step().get("PATH")
-        usable = []
+        usable: list[tuple[list[int] | None, list[str]]] = []
         for wrapper in host.plan.wrappers:
             if wrapper["needs"] and not shutil.which(wrapper["needs"], path=path):
                 self._note(f"{wrapper['needs']} is not installed, so {wrapper['name']} is left out")

@@ -10,6 +10,7 @@ import shutil
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from trainctl import (
     AGENT_PYTHON_FLAGS,
@@ -79,7 +80,7 @@ class LocalScheduler(Scheduler):
     def render(self, plan: Plan) -> Request:
         folder = Path(plan.site.storage or "") / "local" / plan.run_id
         agent = [sys.executable, *AGENT_PYTHON_FLAGS, str(plan.agent.path)]
-        nodes = [
+        nodes: list[dict[str, Any]] = [
             {
                 "command": [*agent, "run", *_arguments(plan, folder, node)],
                 "env": _gpu_share(plan, node),
