@@ -4,9 +4,9 @@ import subprocess
 import venv
 
 import pytest
-from core.dockerfiles import build, instructions
 
 import trainctl
+from core.dockerfiles import build, instructions
 from trainctl.bake import dockerfile, in_image
 
 IMAGE = "registry.example/train:1"

@@ -12,7 +12,7 @@ RULES = (
     ),
     Rule(
         name="gke.rxdm",
-        pattern=r"(?i)(time(d )?out|fail\w*) .*\bRxDM\b",
+        pattern=r"RxDM (is )?not ready",
         kind="network",
         advice="NCCL could not reach RxDM. Read the log of the container tcpxo-daemon, and check "
         "that rxdm_image is the release that belongs to the plugin.",

@@ -1,0 +1,1 @@
+from lab.k8s_fixtures import *  # noqa: F403
