@@ -137,6 +137,9 @@ def test_resume_goes_where_the_earlier_run_was(sandbox, cluster):
     second = json.loads(sandbox.cli("run", "-d", "--json", "--resume", first, code=0).stdout)
     assert second["backend"] == "scripted"
     assert second["output_dir"].endswith(first)
+    sandbox.target("other", {"backend": "scripted"})
+    done = sandbox.cli("run", "-d", "-t", "other", "--resume", first, code=0)
+    assert "starts from nothing" in done.stderr
 
 
 def test_exec_and_a_forced_cancel(sandbox):

@@ -2,7 +2,8 @@
 
 import random
 
-from trainctl import LogLine
+from trainctl import LogLine, SpoolFolder, SpoolReader
+from trainctl.agent.logformat import stamp
 from trainctl.runs.lines import last_lines, of_ranks, parse_lines, without_stamps
 from trainctl.runs.spool import split_events
 
@@ -46,3 +47,32 @@ def test_a_line_knows_its_rank_node_and_step():
         LogLine(text="\ufffd", time=time, node=1, step="pip"),
         LogLine(text="torn"),
     ]
+
+
+def test_nodes_logs_are_merged_by_time_over_many_reads(tmp_path):
+    choose, everything = random.Random(0), []
+    for node in range(3):
+        lines = [
+            stamp(second + node / 4) + b"[rank %d] %d %s\n" % (node, number, b"x" * width)
+            for second in range(60)
+            for width in [choose.choice([0, 50, 3000])]
+            for number in range(choose.choice([1, 2, 150]))
+        ]
+        (tmp_path / f"node{node}-1-attempt0.log").write_bytes(b"".join(lines) + b"unfinished")
+        everything += lines
+    chunks = list(SpoolReader(SpoolFolder(tmp_path)).drain())
+    assert len(chunks) > 1
+    expected = sorted(everything, key=lambda line: line[: len(STAMP)])
+    assert b"".join(chunks).splitlines(keepends=True) == expected
+
+
+def test_stamps_go_from_batches_of_any_size_and_order_and_torn_lines_stay():
+    choose = random.Random(0)
+    for _ in range(100):
+        lines, bare = [], []
+        for _ in range(choose.randrange(8)):
+            text, count = b"[rank 0] " + choose.choice(TEXTS) + b"\n", choose.choice([1, 3, 500])
+            torn = [choose.choice([b"\n", b"2026-01\n"])] * choose.choice([0, 0, 1, 30])
+            lines += [stamp(choose.randrange(3)) + text] * count + torn
+            bare += [text] * count + torn
+        assert without_stamps(b"".join(lines)) == b"".join(bare)

@@ -46,6 +46,14 @@ def test_a_record_is_private_and_keeps_the_result(sandbox, cluster):
     assert trainctl.find_run().status().state == "succeeded"
 
 
+def test_an_older_handle_does_not_replace_a_result_that_the_cluster_forgot(cluster):
+    run = submit()
+    cluster.succeed()
+    assert trainctl.find_run().status().state == "succeeded"
+    (cluster.folder / f"{run.id}.job").unlink()
+    assert run.wait().state == trainctl.find_run().status().state == "succeeded"
+
+
 def test_unreadable_records_are_named_and_hide_no_other(sandbox):
     folder = shutil.copytree(KEPT / "format-1", sandbox.state / "runs")
     good = json.loads(next(folder.iterdir()).read_text())
@@ -96,6 +104,13 @@ def test_a_failed_submission_is_not_a_live_run(sandbox, cluster, error):
         status = trainctl.find_run().status()
         assert (status.state, status.exit_code) == ("failed", 125)
         assert status.failure.message == "the job was not submitted: no quota for ***"
+
+
+def test_no_job_starts_without_a_record(sandbox, cluster):
+    sandbox.state.mkdir(exist_ok=True)
+    (sandbox.state / "runs").write_text("a file in the folder's place")
+    assert "TRAINCTL_HOME" in sandbox.cli("run", code=125).stderr
+    assert not (cluster.folder / "submitting").exists()
 
 
 def test_a_refused_plan_leaves_no_record(cluster):

@@ -33,7 +33,7 @@ def command(
         grace = "" if force else "; workers may save first, and --force does not let them"
         say(f"cancelling run {status.id} ({status.name}){grace}")
         if not no_wait:
-            Watcher(run.info, lambda lines: None).watch(run.progress())
+            Watcher(run.info, lambda lines: None, narrate=False).watch(run.progress())
         status = run.status()
         say(headline(status))
     else:

@@ -81,7 +81,13 @@ def _plan_to_resume(job: JobFlags, run_id: str, catalog: Catalog) -> Plan:
         job = job._replace(target=info.target, backend=None if info.target else info.backend)
     if earlier.records is None:  # Others there may have resumed it too.
         there.refuse_if_in_use(info.output_dir)
-    return job.plan(output_dir=info.output_dir, registry=catalog.registry)
+    plan = job.plan(output_dir=info.output_dir, registry=catalog.registry)
+    if (plan.target, plan.backend) != (info.target, info.backend):
+        warn(
+            f"run {info.id} was on {info.target or info.backend}; unless {info.output_dir} is the "
+            f"same folder on {plan.target or plan.backend}, this run starts from nothing"
+        )
+    return plan
 
 
 def _submit(plan: Plan, catalog: Catalog, *, exclusive: bool) -> Tracker:

@@ -23,9 +23,12 @@ def line_writer(descriptor: int, *, timestamps: bool = False) -> Callable[[bytes
 class Watcher:
     """Passes the job's lines on, and tells on stderr what the job is doing."""
 
-    def __init__(self, info: RunInfo, write: Callable[[bytes], None]) -> None:
+    def __init__(
+        self, info: RunInfo, write: Callable[[bytes], None], *, narrate: bool = True
+    ) -> None:
         self.live = LiveLine()
         self._write = write
+        self._narrate = narrate
         self._phases = Phases(info.nodes)
         self._told: set[object] = set()
         self.status: Status | None = None
@@ -46,7 +49,7 @@ class Watcher:
             self._trouble = update.trouble
             self._tell(f"{update.trouble}; still trying" if update.trouble else "in touch again")
         self._phases.add(update.events)
-        for event in update.events:
+        for event in update.events if self._narrate else ():
             self._note_event(event)
         if update.lines:
             self.live.clear()

@@ -16,7 +16,7 @@ _KNOWN_FORMATS = (
     # Megatron-LM. It leaves the loss out of a step that it skipped.
     rf"iteration\s+(?P<step>\d+)/\s*\d+ \|.*?elapsed time per iteration \(ms\): "
     rf"(?P<step_time_ms>{_NUMBER})(?:.*?\| lm loss: (?P<loss>(?i:{_NUMBER})))?",
-    rf"\bstep[ :=]+(?P<step>\d+)[ ,|]+loss[ :=]+(?P<loss>{_NUMBER})"
+    rf"step(?<!\wstep)[ :=]+(?P<step>\d+)[ ,|]+loss[ :=]+(?P<loss>{_NUMBER})"
     rf"(?:[ ,|]+step_time[ :=]+(?P<step_time>{_NUMBER}))?",
 )
 
@@ -52,6 +52,13 @@ class Metrics:
     @property
     def unmatched(self) -> list[str]:
         return [pattern.pattern for pattern in self._own if pattern not in self._matched]
+
+    def matches(self, text: str) -> bool:
+        """Much cheaper than making a LogLine to `read`."""
+        for pattern in self._own or self._known:  # noqa: SIM110
+            if pattern.search(text):
+                return True
+        return False
 
     def read(self, line: LogLine) -> None:
         if line.step:  # A rehearsal's loss is not the run's.

@@ -24,7 +24,7 @@ from trainctl.report.timeline import (
     with_hangs,
 )
 from trainctl.runs.follow import Update
-from trainctl.runs.lines import LogLine, parse_lines
+from trainctl.runs.lines import LogLine, parse_line
 from trainctl.runs.tracker import Tracker
 from trainctl.templating import render_template
 
@@ -52,11 +52,20 @@ class History:
     def read(self, updates: Iterable[Update]) -> None:
         for update in updates:
             self._events.update((json.dumps(e, sort_keys=True), e) for e in update.events)
-            for line in parse_lines(update.lines, None):
-                self.metrics.read(line)
-                self.last_lines.append(line)
-                if line.time and not line.step:  # One a second is enough, and bounds the memory.
-                    self._stamps[line.time[:19]] = line.time
+            lines = update.lines.decode(errors="replace").split("\n")[:-1]
+            self.last_lines.extend(map(parse_line, lines[-_LAST_LINES:]))
+            previous = None
+            for line in lines:
+                head, _, text = line.partition("] ")
+                if self.metrics.matches(text):
+                    self.metrics.read(parse_line(line))
+                if head != previous:
+                    previous = head
+                    self._note_time(parse_line(line))
+
+    def _note_time(self, line: LogLine) -> None:
+        if line.time and not line.step:  # One a second is enough, and bounds the memory.
+            self._stamps[line.time[:19]] = line.time
 
     @property
     def events(self) -> list[Event]:
@@ -137,7 +146,7 @@ def _setbacks(events: Sequence[Event], status: Status) -> list[Setback]:
             outcome = "ended the run"
         setbacks[attempt] = Setback(
             attempt=attempt,
-            time=stops.get(attempt, event["time"]),
+            time=stops.get(attempt) or event["time"],
             failure=from_json(Failure, event["failure"]),
             outcome=outcome,
         )

@@ -12,7 +12,10 @@ from trainctl.agent.logformat import STAMP_LENGTH
 
 # Patterns that start with a literal newline are searched several times faster than `^` ones.
 _STAMP = re.compile(rb"\n.{%d}" % STAMP_LENGTH)
-_LINE = re.compile(r"(\S{24}) \[(?:rank (\d+)|node (\d+)(?: ([^\]]+))?)\] ?(.*)", re.DOTALL)
+_LARGE_BATCH = 1024
+_LINE = re.compile(
+    r"(\d{4}-[-\dT:.]{18}Z) \[(?:rank (\d+)|node (\d+)(?: ([^\]]+))?)\] ?(.*)", re.DOTALL
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -36,17 +39,47 @@ class LogLine:
 
 def parse_lines(chunk: bytes, procs_per_node: int | None) -> Iterator[LogLine]:
     for line in chunk.decode(errors="replace").split("\n")[:-1]:
-        if not (match := _LINE.fullmatch(line)):
-            yield LogLine(text=line)
-            continue
-        rank, node = (int(number) if number else None for number in match.group(2, 3))
-        if rank is not None and procs_per_node:
-            node = rank // procs_per_node
-        yield LogLine(text=match[5], time=match[1], rank=rank, node=node, step=match[4])
+        yield parse_line(line, procs_per_node)
+
+
+def parse_line(line: str, procs_per_node: int | None = None) -> LogLine:
+    if not (match := _LINE.fullmatch(line)):
+        return LogLine(text=line)
+    rank, node = (int(number) if number else None for number in match.group(2, 3))
+    if rank is not None and procs_per_node:
+        node = rank // procs_per_node
+    return LogLine(text=match[5], time=match[1], rank=rank, node=node, step=match[4])
+
+
+def end_of_batch(chunk: bytes, start: int) -> int:
+    """Agents stamp each batch of lines alike, so its end is found in strides, not line by line."""
+    stamp = chunk[start : start + STAMP_LENGTH]
+    end, stride = chunk.find(b"\n", start) + 1 or len(chunk), 1024
+    while chunk.startswith(stamp, end):
+        line = chunk.rfind(b"\n", 0, end + stride) + 1
+        if chunk.startswith(stamp, line):
+            end, stride = chunk.find(b"\n", line) + 1 or len(chunk), stride * 2 + 1
+        else:
+            stride //= 2
+    return end
 
 
 def without_stamps(chunk: bytes) -> bytes:
-    return _STAMP.sub(b"\n", b"\n" + chunk)[1:]
+    """`replace` is the faster on a large batch, and the pattern on many small ones."""
+    pieces, start = [], 0
+    while start < len(chunk):
+        end = max(end_of_batch(chunk, start), chunk.find(b"\n", start + _LARGE_BATCH) + 1)
+        lines = b"\n" + chunk[start:end]
+        bare = lines.replace(lines[: STAMP_LENGTH + 1], b"\n")
+        if b"\n" in lines[1 : STAMP_LENGTH + 1] or _has_stamps_left(lines, bare):
+            bare = _STAMP.sub(b"\n", lines)
+        pieces.append(memoryview(bare)[1:])
+        start = end
+    return b"".join(pieces)
+
+
+def _has_stamps_left(lines: bytes, bare: bytes) -> bool:
+    return len(lines) - len(bare) != STAMP_LENGTH * (bare.count(b"\n") - 1)
 
 
 def of_ranks(chunk: bytes, ranks: Sequence[int]) -> bytes:

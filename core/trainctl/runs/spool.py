@@ -11,9 +11,10 @@ from typing import Protocol
 
 from trainctl.agent.logformat import EVENT_TAG, STAMP_LENGTH
 from trainctl.model.status import Event
+from trainctl.runs.lines import end_of_batch
 
 _NAME = re.compile(r"node(\d+)-(\d+)(?:-attempt(\d+)\.log|\.events)")
-_READ_BUDGET = 16 << 20
+_READ_BUDGET = 4 << 20
 # Above the longest line that an agent writes, so that every read makes progress.
 _SMALLEST_READ = 256 << 10
 
@@ -109,13 +110,17 @@ def _last_stamp(chunk: bytes) -> bytes:
 
 
 def _up_to(chunk: bytes, stamp: bytes) -> bytes:
-    end = len(chunk)
-    while end:
-        start = chunk.rfind(b"\n", 0, end - 1) + 1
+    """The lines that are no later than `stamp`, by bisection."""
+    if _last_stamp(chunk) <= stamp:  # even if the node's clock was set back in between
+        return chunk
+    low, high = 0, len(chunk)
+    while low < high:
+        start = chunk.rfind(b"\n", 0, (low + high) // 2) + 1
         if chunk[start : start + STAMP_LENGTH] <= stamp:
-            break
-        end = start
-    return chunk[:end]
+            low = chunk.index(b"\n", start) + 1
+        else:
+            high = start
+    return chunk[:low]
 
 
 def _merge(chunks: list[bytes]) -> bytes:
@@ -123,10 +128,16 @@ def _merge(chunks: list[bytes]) -> bytes:
         return b"".join(chunks)
     import heapq
 
-    # Agents stamp each batch of lines alike, so whole batches are merged, not single lines.
-    batch = re.compile(rb"([^\n]{0,%d})[^\n]*\n(?:\1[^\n]*\n)*" % STAMP_LENGTH)
-    batches = heapq.merge(*(batch.finditer(chunk) for chunk in chunks), key=lambda m: m[1])
-    return b"".join(match[0] for match in batches)
+    merged = heapq.merge(*map(_batches, chunks), key=lambda batch: batch[:STAMP_LENGTH])
+    return b"".join(merged)
+
+
+def _batches(chunk: bytes) -> Iterator[bytes]:
+    start = 0
+    while start < len(chunk):
+        end = end_of_batch(chunk, start)
+        yield chunk[start:end]
+        start = end
 
 
 def parse_events(lines: bytes) -> list[Event]:
@@ -152,7 +163,7 @@ def split_events(lines: bytes) -> tuple[bytes, list[Event]]:
             continue
         if isinstance(event, dict) and {"type", "time", "node"} <= event.keys():
             events.append(event)
-    return b"".join([*rest, lines[kept:]]), events
+    return b"".join([*rest, lines[kept:]]) if rest else lines, events
 
 
 def read_events(files: SpoolFiles) -> list[Event]:

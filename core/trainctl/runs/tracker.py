@@ -59,7 +59,7 @@ class Tracker:
             if submission and not seen.events and not seen.cancelled:
                 cause = submission.error or "trainctl was killed while it submitted the job"
                 status = not_submitted(self.info, cause)
-            self._keep(status)
+            status = self._keep(status)
         return status, seen.events
 
     def events(self) -> Sequence[Event]:
@@ -126,7 +126,7 @@ class Tracker:
     def exec(self, command: Sequence[str], node: int, tty: bool) -> int:
         self._check_node(node)
         if (state := self.status().state) != "running":
-            raise UsageError(f"exec needs a running job, and run {self.info.id} is {state}")
+            raise UsageError(f"exec needs a running job; the state of {self.info.id} is {state}")
         sys.stdout.flush()
         return self.scheduler.exec(self.record.ref, node, command, tty=tty)
 
@@ -168,11 +168,17 @@ class Tracker:
         self.record = self.records.load(self.records.path(self.info).name)
         return at_work and bool(self.record.submission and not self.record.submission.error)
 
-    def _keep(self, result: Status) -> None:
+    def _keep(self, result: Status) -> Status:
+        """The first result that any client saw stands: the cluster may since have forgotten it."""
         self.record = attrs.evolve(self.record, result=result, submission=None)
         if self.records:
             with contextlib.suppress(TrainctlError):  # A full disk must not hide the result.
+                stored = self.records.load(self.records.path(self.info).name)
+                if stored.result:
+                    self.record = stored
+                    return stored.result
                 self.records.save(self.record)
+        return result
 
 
 def _is_at_work(submission: Submission, started: float) -> bool:
