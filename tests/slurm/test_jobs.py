@@ -30,7 +30,7 @@ def test_a_job_inherits_nothing_of_the_job_that_submits_it(harness):
     harness.sandbox.write("../init/bash", 'module() { export LOADED="$2"; }\n')
     label = 'a "b" \\ #c \'d'
     harness.sandbox.recipe(
-        name="it's #1", run="env", labels={"note": label}, skip=["core.check_devices"]
+        name="it's #1", run="env", labels={"note": label}, skip=["check.devices"]
     )
     stdout = harness.run(code=0).stdout
     env = dict(line.partition("=")[::2] for line in printed(stdout, 1))

@@ -91,3 +91,14 @@ def test_a_job_over_its_memory_fails_as_oom(harness):
     harness.sandbox.recipe(run=["python3", "-c", program])
     harness.submit()
     assert outcome(harness) == ("failed", 1, "oom")
+
+
+def test_a_step_that_the_site_repeats_is_a_new_attempt(harness):
+    """As HyperPod's `srun --auto-resume` does."""
+    srun = f"'{harness.lab.bin}/srun'"
+    harness.stand_in("srun", f'{srun} "$@" || {srun} "$@"')
+    script = f'if [ "$TRAINCTL_ATTEMPT" = 0 ]; then {READY}; {FOREVER}; fi'
+    run_id = running(harness, run=script)
+    harness.kill_agent(run_id, 1)
+    assert outcome(harness) == ("succeeded", 2, None)
+    assert harness.job_field(run_id, "RestartCnt") == "0"

@@ -14,9 +14,9 @@ pytestmark = pytest.mark.cluster
 @pytest.fixture
 def laptop(harness):
     harness.through_ssh()
-    # Each new connection starts the proxy, which notes its process id.
+    # Each new connection starts the proxy, which notes its process group.
     config = Path(harness.target["options"]["ssh_args"][1])
-    harness.stand_in("proxy", f"echo $$ >>'{harness.shared}/connections'; exec \"$@\"")
+    harness.stand_in("proxy", f"echo $$ >>'{harness.shared}/connections'; exec setsid \"$@\"")
     config.write_text(config.read_text().replace("ProxyCommand ", "ProxyCommand proxy "))
     return harness
 
@@ -42,7 +42,7 @@ def test_submit_exec_and_cancel_share_one_connection(laptop):
         assert printed(laptop.sandbox.cli("logs", code=0).stdout, 1) == ["from the laptop", "19"]
         assert len(connections(laptop)) == 1
     finally:
-        os.kill(connections(laptop)[-1], signal.SIGKILL)
+        os.killpg(connections(laptop)[-1], signal.SIGKILL)
     assert_nothing_left(laptop, run_id)
 
 
@@ -54,7 +54,7 @@ def test_a_dropped_connection_loses_and_repeats_no_line(laptop):
         while len(seen) < 20 or len(connections(laptop)) == dropped:
             seen.append(client.stdout.readline())
             assert seen[-1], client.stderr.read()
-        os.kill(connections(laptop)[dropped], signal.SIGKILL)
+        os.killpg(connections(laptop)[dropped], signal.SIGKILL)
     (laptop.shared / "go").touch()
     assert printed("".join(seen) + client.stdout.read(), 0) == [str(n) for n in range(1, 50001)]
     assert client.wait() == 3

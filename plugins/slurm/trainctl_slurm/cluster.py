@@ -118,7 +118,7 @@ def _discover(options: SlurmOptions, host: Host) -> Cluster:
     if reply.code == 101:
         unset = reply.error.split(": ")[-2]
         raise UsageError(f"`workdir` names ${unset}, which is not set on {host.name}")
-    if "Unable to contact" in reply.error or "configuration" in reply.error:
+    if reply.code and re.search("Unable to contact|configuration", reply.error):
         raise TrainctlError(f"Slurm does not answer on {host.name}: {reply.error}")
     workdir, cwd, table = reply.text.split("\0")
     # Some sites keep sinfo from their users; sbatch is then the only judge.

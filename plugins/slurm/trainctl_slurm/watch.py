@@ -86,13 +86,14 @@ class Watcher:
         log = None if reply.code else reply.output.decode(errors="replace")
         requeues = marks.ended_allocation
         if requeues is None:
-            counts = (event["requeues"] for event in events)
-            requeues = max(state.requeues, last_allocation(log or ""), *counts)
+            requeues = max(state.requeues, last_allocation(log or ""))
         if state.name == "FORGOTTEN" and log:
             state = JobState(state_in_log(log, requeues))
         if marks.cancelled:
             state = JobState("CANCELLED")
-        newest = [event for event in events if event["requeues"] == requeues]
+        # The agents count further than Slurm where it repeats their step.
+        latest = max([requeues, *(event["requeues"] for event in events)])
+        newest = [event for event in events if event["requeues"] == latest]
         failure = explain(self._job, state, requeues, log, newest)
         # Where memory is polled rather than capped, Slurm cancels the job that uses too much.
         cancelled = marks.cancelled or (state.name == "CANCELLED" and failure is None)
