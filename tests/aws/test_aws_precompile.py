@@ -106,10 +106,16 @@ def test_only_fills_an_s3_cache_and_neither_trains_nor_finalizes(submit, rig, sa
 
 
 def test_extraction_follows_the_recipes_compile_steps_and_a_restart_does_not_repeat_it(submit, rig):
-    run = submit(env={"EXIT_TRAIN_0": "7"}, compile=["export BUILT=yes"], restarts=1, nodes=1)
+    run = submit(
+        env={"EXIT_TRAIN_0": "7"},
+        compile=['export BUILT="$TRAINCTL_OUTPUT_DIR/built"'],
+        restarts=1,
+        nodes=1,
+    )
     assert succeeded(run).attempts == 2
-    assert [record["env"]["BUILT"] for record in rig.records("extract")] == ["yes"]
-    assert len(rig.records("train")) == 2
+    (extracted,), trained = rig.records("extract"), rig.records("train")
+    assert extracted["env"]["BUILT"] == extracted["env"]["TRAINCTL_OUTPUT_DIR"] + "/built"
+    assert [record["env"]["BUILT"] for record in trained] == [run.info.output_dir + "/built"] * 2
 
 
 def test_a_node_that_compiles_longer_than_every_timeout_is_waited_for(submit, rig):
@@ -219,6 +225,12 @@ def test_cancel_reaches_the_workers_inside_the_tool(submit, rig):
 def test_where_the_cache_lies(sandbox, options, keys, cache):
     sandbox.target("site", {"mounts": {"fsx": {"claim": "fsx"}}})
     assert variables(planned(options=options, target="site", **keys))[CACHE] == cache
+
+
+def test_a_command_that_spells_out_the_output_folder_is_warned_of_garbage():
+    options = {"scheduler": "slurm", "precompile": "first", "precompile_args": []}
+    plan = planned(options=options, output_dir="/fsx/a", run=["./train", "--save=/fsx/a/ckpt"])
+    assert "extraction may save garbage" in " ".join(plan.warnings)
 
 
 def test_a_job_with_no_volume_renders_and_is_warned_that_its_cache_is_lost():

@@ -41,6 +41,13 @@ def problems(ctx: Context) -> Iterator[Problem]:
             'the `run` script would drop precompile_args; pass them on with "$@", '
             "or use precompile_env"
         )
+    if any(isinstance(word, str) and ctx.output_dir in word for word in ctx.command):
+        yield Problem(
+            f"`run` spells out the output folder {ctx.output_dir}, so extraction may save garbage "
+            "where training resumes; write ${TRAINCTL_OUTPUT_DIR}, or turn saving off with "
+            "precompile_args",
+            "warning",
+        )
     if "--no_cache" in (user_value(ctx, "NEURON_CC_FLAGS") or "").split():
         yield Problem("precompile fills the cache; remove --no_cache from NEURON_CC_FLAGS")
     if _COMPILE in ctx.job.skip or (_CHECK in ctx.job.skip and options.precompile == "only"):
@@ -54,6 +61,7 @@ def steps(ctx: Context) -> Iterator[Step]:
     compile_graphs = script(
         "precompile",
         state=_STATE,
+        output_dir=ctx.output_dir.rstrip("/"),
         args=options.precompile_args or (),
         env=[f"{name}={value}" for name, value in options.precompile_env.items()],
         flags=["--num_parallel", options.precompile_jobs] if options.precompile_jobs else [],
