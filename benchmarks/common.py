@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import socket
 import statistics
 import subprocess
 import sys
@@ -47,6 +48,11 @@ def sandbox(parent: str | Path | None = None) -> Iterator[Sandbox]:
             yield box
         finally:
             box.close()
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return int(server.getsockname()[1])
 
 
 def timed(command: Sequence[str | Path], box: Sandbox) -> float:
