@@ -1,6 +1,8 @@
 """Jobs that start: their results, recovery and logs."""
 
+import contextlib
 import os
+import pty
 import re
 import shutil
 import socket
@@ -53,7 +55,8 @@ def test_tiny_gpt_ends_on_the_local_loss(tiny_gpt_loss, cluster, scheduler):
 
 def test_an_evicted_pod_restarts_the_whole_job(cluster, scheduler):
     harness = cluster(scheduler)
-    script = f'echo "attempt $TRAINCTL_ATTEMPT"; [ "$TRAINCTL_ATTEMPT" = 1 ] || {{ {READY}; {FOREVER}; }}'
+    first = f'[ "$TRAINCTL_ATTEMPT" = 1 ] || {{ {READY}; {FOREVER}; }}'
+    script = f'echo "attempt $TRAINCTL_ATTEMPT"; {first}'
     harness.sandbox.recipe(nodes=2, run=script)
     run = harness.launch()
     harness.await_files("ready0", "ready1")
@@ -96,7 +99,7 @@ def test_the_traceback_outlives_the_pod_that_printed_it(cluster):
     # With no client watching, no pod stays to hold a device.
     pods = eventually(survivors, "every pod to end")
     for pod in pods[1:]:
-        harness.namespace.kubectl("delete", "pod", pod["metadata"]["name"])
+        harness.namespace.kubectl("delete", "pod", pod["metadata"]["name"], "--ignore-not-found")
     assert "ZeroDivisionError" in harness.sandbox.wait(run.id)["failure"]["evidence"]
     assert "ZeroDivisionError" in harness.sandbox.cli("logs", run.id, code=0).stdout
 
@@ -116,6 +119,13 @@ def test_a_second_machine_lists_reads_enters_and_cancels(cluster):
     words = ("exec", "-t", TARGET, "--node", 1, run_id, "--", "bash", "-c", script)
     client = box.start(*words, stdin=subprocess.PIPE)
     assert (client.communicate("typed", timeout=120)[0], client.returncode) == ("me 1 typed\n", 9)
+    keyboard, terminal = pty.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+    shell = box.start("exec", "-t", TARGET, run_id, **streams)
+    os.write(keyboard, b"[ -t 0 ] && exit 6; exit 1\n")
+    assert shell.wait(120) == 6
+    os.close(keyboard)
+    os.close(terminal)
     box.cli("cancel", "-t", TARGET, run_id, code=0)
     assert trainctl.find_run(run_id).status().state == "cancelled"  # by the first machine's record
     eventually(lambda: not harness.objects(), "nothing to be left")
@@ -204,11 +214,10 @@ def test_a_failed_init_container_is_the_cause(cluster):
 
 
 def test_an_image_without_python_fails_at_once(cluster):
-    container = {"name": "node", "env": [{"name": "BASH_ENV", "value": "/nowhere/env"}]}
-    harness = cluster("pytorchjob", pod_patch={"spec": {"containers": [container]}})
+    harness = cluster("pytorchjob")
     (harness.shared / "env").write_text("PATH=/nowhere\n")
-    container["env"][0]["value"] = str(harness.shared / "env")
-    harness.configure()
+    container = {"name": "node", "env": [{"name": "BASH_ENV", "value": f"{harness.shared}/env"}]}
+    harness.configure(pod_patch={"spec": {"containers": [container]}})
     harness.sandbox.recipe(run="true")
     failure = harness.launch().wait(200).failure
     assert (failure.kind, "needs bash and python3" in failure.advice) == ("image", True)
@@ -245,19 +254,14 @@ class Relay:
                 threading.Thread(target=self._copy, args=ends, daemon=True).start()
 
     def _copy(self, source, sink):
-        try:
+        with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
                 sink.sendall(data)
-        except OSError:
-            pass
 
     def drop(self):
         while self._sockets:
-            with self._sockets.pop() as end:
-                try:  # noqa: SIM105
-                    end.shutdown(socket.SHUT_RDWR)
-                except OSError:
-                    pass
+            with self._sockets.pop() as end, contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
 
 
 def test_following_survives_dropped_connections(cluster):
@@ -297,9 +301,7 @@ def test_lines_that_the_kubelet_rotated_away_are_marked_or_fetched(cluster):
         return not harness.namespace.kubectl("logs", name, "--limit-bytes=2").startswith("0 ")
 
     eventually(rotated, "the kubelet to rotate the log")
-    lines = run.logs(follow=True)
+    assert "lines are missing here" in texts(run)[0]
     (harness.shared / "go").touch()
-    followed = [line.text for line in lines]
-    if len(followed) < 14000:  # else the run ended first, and the stored log was read
-        assert any("lines are missing here" in text for text in followed)
+    assert run.wait(200).state == "succeeded"
     assert [text.split()[0] for text in texts(run, rank=0)] == [*map(str, range(14000)), "end"]

@@ -42,10 +42,10 @@ def test_waiting_for_a_node_is_no_failure_and_spends_no_time_limit(cluster):
     harness = cluster(stuck_timeout="1s")
     label = harness.namespace.name
     harness.configure(node_selector={label: "here"})
-    harness.sandbox.recipe(run="sleep 1", time_limit="12s")
+    harness.sandbox.recipe(run="true", time_limit="20s")
     run = harness.launch()
     await_reason(run, "is unschedulable: 0/4 nodes are available")
-    time.sleep(12)
+    time.sleep(20)
     assert run.status().state == "pending"
     node = harness.namespace.lab.nodes[0]
     harness.namespace.kubectl("label", "node", node, f"{label}=here")

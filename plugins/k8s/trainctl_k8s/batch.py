@@ -10,7 +10,7 @@ from trainctl_k8s.handle import Controller
 from trainctl_k8s.kinds import JOB, JOBSET, SERVICE, Json, pruned
 from trainctl_k8s.merge import merged
 from trainctl_k8s.pod import Wiring
-from trainctl_k8s.pods import LOST_CODES, NOT_STARTED
+from trainctl_k8s.pods import FAILURE_COUNT, LOST_CODES, NOT_STARTED
 from trainctl_k8s.scheduler import KubernetesScheduler
 from trainctl_k8s.submission import Workload
 
@@ -30,7 +30,7 @@ class JobScheduler(KubernetesScheduler):
         return Wiring(
             leader=f"{name}-0.{name}",
             node_field=_annotation(_INDEX),
-            requeue_field=_annotation("batch.kubernetes.io/job-index-failure-count"),
+            requeue_field=_annotation(FAILURE_COUNT),
         )
 
     def workload(self, plan: Plan, metadata: Json, template: Json) -> Workload:

@@ -12,7 +12,7 @@ import attrs
 from trainctl import Event, Failure, Ref, TrainctlError
 from trainctl_k8s import names
 from trainctl_k8s.api import Api, ApiError
-from trainctl_k8s.kinds import EVENT, JOB, POD, Json, Kind, dig
+from trainctl_k8s.kinds import EVENT, JOB, POD, Json, Kind, condition, dig
 from trainctl_k8s.pods import Pod
 
 _SETTLE_SECONDS = 0.5
@@ -47,6 +47,7 @@ class Address:
     requeues: int
     gang_restarts: bool
     stuck_timeout: float
+    start_timeout: float
     parts: Sequence[Sequence[str]]
     """The API version, kind, plural and name of each object that the job owns."""
     artifacts: str | None
@@ -197,3 +198,8 @@ class Handle:
         channel = Channel(self.api, pod.name, pod.container, command, timeout=10)
         with contextlib.closing(channel):
             list(channel.output())
+
+
+def final_condition(top: Json | None) -> Json | None:
+    # Failure first: a PyTorchJob can have both.
+    return condition(top, "Failed", "FailureTarget", "Complete", "Completed", "Succeeded")

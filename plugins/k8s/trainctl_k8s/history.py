@@ -9,14 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from trainctl import SpoolFolder, SpoolReader, TrainctlError
-from trainctl_k8s.handle import Handle
+from trainctl_k8s.handle import Handle, final_condition
 from trainctl_k8s.kinds import dig, epoch
 from trainctl_k8s.mover import Mover
-from trainctl_k8s.pods import Pod
+from trainctl_k8s.pods import Pod, were_replaced
 from trainctl_k8s.tail import Tail, note_line, own_line, stamp
 
 _STORED = re.compile(r".*/(node(\d+)-(\d+)-attempt\d+\.log)")
 _AT_ONCE = 8
+_NEVER_STARTED = ("image", "unschedulable")
 
 
 class History:
@@ -43,37 +44,36 @@ class History:
         self._folder.cleanup()
 
     def _gather(self) -> list[str]:
-        pods = [pod for pod in self._job.pods() if pod.node in self._nodes and pod.has_log]
+        job = self._job
+        top, every_pod = job.top(), job.pods()
+        ending = job.recall(top)
+        pods = [pod for pod in every_pod if pod.node in self._nodes and pod.has_log]
         with ThreadPoolExecutor(_AT_ONCE) as pool:
             tails = list(pool.map(self._download, pods))
-        whole = [t.pod for t in tails if not t.has_gap and (t.has_verdict or t.pod.running)]
-        lacking = self._nodes - {pod.node for pod in whole}
-        replaced = any(_is_replacement(pod) for pod in pods) or self._was_requeued()
-        top = self._job.top()
-        if not pods and top and not self._job.recall(top) and not _has_started(top):
+        if not pods and ending and ending.failure and ending.failure.kind in _NEVER_STARTED:
             return []
+        lacking: set[int] = set()
+        if not top or ending or final_condition(top):
+            whole = [t.pod for t in tails if t.pod.running or (t.has_verdict and not t.has_gap)]
+            lacking = self._nodes - {pod.node for pod in whole}
 
-        notes = []
-        if (lacking or replaced) and self._job.address.mover:
+        notes, replaced = [], were_replaced(every_pod)
+        if (lacking or replaced) and job.address.mover:
             try:
                 lacking -= self._fetch_stored(pods)
             except TrainctlError as error:
-                notes.append(f"cannot read the logs in {self._job.address.artifacts}: {error}")
+                notes.append(f"cannot read the logs in {job.address.artifacts}: {error}")
         elif replaced:
-            notes.append("the logs of pods that were replaced are gone, as no storage lasts")
+            notes.append("pods that were replaced may have taken their logs, as no storage lasts")
         if absent := sorted(lacking - {pod.node for pod in pods}):
             shown = ", ".join(map(str, absent[:8])) + ", ..." * (len(absent) > 8)
-            keep = "" if self._job.address.mover else "; with workdir_claim, logs outlast the pods"
+            keep = "" if job.address.mover else "; with workdir_claim, logs outlast the pods"
             notes.append(f"no pod has the log of node {shown}{keep}")
-        self._write_evidence(lacking)
+        self._write_evidence(lacking - {tail.pod.node for tail in tails if tail.has_verdict})
         return notes
 
-    def _was_requeued(self) -> bool:
-        return any(verdict.get("requeues") for verdict in self._job.failed_verdicts.values())
-
     def _file(self, pod: Pod) -> Path:
-        created = epoch(pod.item["metadata"]["creationTimestamp"])
-        return self._path / f"node{pod.node}-{int(created * 1000)}-attempt0.log"
+        return self._path / f"node{pod.node}-{int(pod.created * 1000)}-attempt0.log"
 
     def _download(self, pod: Pod) -> Tail:
         tail = Tail(self._job.api, pod)
@@ -116,20 +116,6 @@ class History:
             file.write(own_line(when, node, "the log is gone; these were its last lines"))
             for line in failure["evidence"].splitlines():
                 file.write(when + f" [{source}] {line}\n".encode(errors="replace"))
-
-
-def _is_replacement(pod: Pod) -> bool:
-    failures = dig(
-        pod.item, "metadata", "annotations", "batch.kubernetes.io/job-index-failure-count"
-    )
-    requeues = (pod.verdict or {}).get("requeues")
-    return bool(pod.allocation or int(failures or 0) or requeues)
-
-
-def _has_started(top: dict[str, object]) -> bool:
-    """Whether a job with no pods now may have had some."""
-    conditions = dig(top, "status", "conditions") or ()
-    return any(c["type"] in ("Failed", "Complete", "Completed", "Succeeded") for c in conditions)
 
 
 def _spans(pod: Pod, moment: float) -> bool:

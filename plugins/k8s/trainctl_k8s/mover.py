@@ -6,8 +6,8 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from trainctl import AGENT_PYTHON_FLAGS, Blob, Plan, Progress, TrainctlError, UnreachableError
 from trainctl_k8s import names
@@ -23,6 +23,8 @@ from trainctl_k8s.waiting import Wait, events_of, latest_warnings, pod_wait
 
 if TYPE_CHECKING:
     from trainctl_k8s.channel import Channel
+
+T = TypeVar("T")
 
 _CONTAINER = "mover"
 _CHUNK = 256 << 10
@@ -143,28 +145,30 @@ class Mover:
             self._api.delete(JOB, self._name)
 
     def upload(self, blobs: Sequence[Blob], folder: str, progress: Progress) -> None:
-        missing = [blob for blob in blobs if not self._call("has", folder, blob.digest)[0]]
-        total, done = sum(blob.size for blob in missing), 0
-        for blob in missing:
-            self._call(
-                "put",
-                folder,
-                blob.digest,
-                blob.size,
-                upload=(blob, lambda sent, base=done: progress("code", base + sent, total)),
-            )
-            done += blob.size
+        def exchange(channel: Channel) -> None:
+            absent = set(_call(channel, "missing", folder, [blob.digest for blob in blobs])[0])
+            missing = [blob for blob in blobs if blob.digest in absent]
+            total, done = sum(blob.size for blob in missing), 0
+            _ask(channel, "put", folder, [(blob.digest, blob.size) for blob in missing])
+            for blob in missing:
+                with open(blob.path, "rb") as file:
+                    while chunk := file.read(_CHUNK):
+                        channel.send(chunk)
+                        progress("code", done := done + len(chunk), total)
+            _answer(channel)
+
+        self._connected(exchange)
 
     def logs(self, artifacts: str) -> dict[str, int]:
         """The size of each stored log, by path."""
-        return dict(self._call("logs", artifacts)[0])
+        return dict(self._connected(_call, "logs", artifacts)[0])
 
     def read(self, path: str, size: int) -> Iterator[bytes]:
         for offset in range(0, size, _READ):
-            yield self._call("read", path, offset, _READ)[1]
+            yield self._connected(_call, "read", path, offset, _READ)[1]
 
-    def _call(self, *request: object, upload: tuple[Blob, Any] | None = None) -> tuple[Any, bytes]:
-        """Any request can be repeated, so a dropped connection is simply made again."""
+    def _connected(self, exchange: Callable[..., T], *arguments: object) -> T:
+        """Any exchange can be repeated, so a dropped connection is simply made again."""
         from trainctl_k8s.channel import Channel
 
         tries = _TRIES
@@ -173,17 +177,12 @@ class Mover:
                 self._channel = self._channel or Channel(
                     self._api, self._pod, _CONTAINER, _command("serve"), timeout=300
                 )
-                self._channel.send(json.dumps(request).encode() + b"\n")
-                if upload:
-                    with open(upload[0].path, "rb") as file:
-                        while chunk := file.read(_CHUNK):
-                            self._channel.send(chunk)
-                            upload[1](file.tell())
-                return _answer(self._channel)
+                return exchange(self._channel, *arguments)
             except UnreachableError:
                 self._disconnect()
                 if not (tries := tries - 1):
                     raise
+                time.sleep(1)
                 self._api.reload(self._api.connection)
 
     def _disconnect(self) -> None:
@@ -218,6 +217,15 @@ class Mover:
             return pod_wait(pod, events_of(self._api, pod.item))
         warnings = latest_warnings(events_of(self._api, job))
         return Wait(warnings[-1]["message"] if warnings else "its Job was given no pod")
+
+
+def _ask(channel: Channel, *request: object) -> None:
+    channel.send(json.dumps(request).encode() + b"\n")
+
+
+def _call(channel: Channel, *request: object) -> tuple[Any, bytes]:
+    _ask(channel, *request)
+    return _answer(channel)
 
 
 def _answer(channel: Channel) -> tuple[Any, bytes]:

@@ -11,9 +11,9 @@ import attrs
 from trainctl import Event, Failure, Observation, TrainctlError
 from trainctl_k8s import waiting
 from trainctl_k8s.api import ApiError
-from trainctl_k8s.handle import Ending, Handle
-from trainctl_k8s.kinds import Json, condition, dig, epoch
-from trainctl_k8s.pods import Pod, newest
+from trainctl_k8s.handle import Ending, Handle, final_condition
+from trainctl_k8s.kinds import Json, dig, epoch
+from trainctl_k8s.pods import Pod, newest, were_replaced
 from trainctl_k8s.tail import last_events
 
 _STRAGGLER_SECONDS = 30
@@ -37,8 +37,7 @@ def observe(job: Handle) -> Observation:
             return Observation(state="running", reason="stopping")
         return _ended(job, current, ending, None, "it was deleted before its result was seen")
 
-    # A PyTorchJob can have both conditions.
-    final = condition(top, "Failed", "FailureTarget", "Complete", "Completed", "Succeeded")
+    final = final_condition(top)
     if final or ending:
         if live:
             return Observation(state="running", reason="stopping")
@@ -51,7 +50,10 @@ def observe(job: Handle) -> Observation:
     if ending := _dead_end(job, current, now):
         return _halt(job, ending, pods, "it has ended, but some pods have not")
     if wait := _wait(job, top, pods, current, now):
-        if wait.stuck_since is not None and now - wait.stuck_since >= job.address.stuck_timeout:
+        patience = job.address.stuck_timeout
+        if were_replaced(pods):  # it has started before, so the trouble is likelier to pass
+            patience = max(patience, job.address.start_timeout)
+        if wait.stuck_since is not None and now - wait.stuck_since >= patience:
             return _halt(job, Ending(failure=wait.failure()), pods, wait.reason)
         return Observation(state="pending", reason=wait.reason)
     return Observation(state="running", events=_recent_events(job, current[0]))
@@ -82,12 +84,17 @@ def _wait(
 
 def _dead_end(job: Handle, current: list[Pod], now: float) -> Ending | None:
     """The controller would restart a run that has failed for good, or wait for its stragglers."""
-    for pod in current:
-        restarted = dig(pod.item, "spec", "restartPolicy") != "Never"
-        finished = dig(pod.exit, "finishedAt")
-        late = bool(finished) and now - epoch(finished) > _STRAGGLER_SECONDS
-        retried = restarted and pod.phase != "Succeeded" and pod.status.get("restartCount")
-        if pod.ended_for_good and (late or retried):
+    for pod in (pod for pod in current if pod.ended_for_good):
+        ended = epoch(dig(pod.exit, "finishedAt") or pod.item["metadata"]["creationTimestamp"])
+        # Agents that share a verdict end by themselves, but may first copy large files.
+        finishing = (pod.verdict or {}).get("agreed") and all(
+            other.exit or (other.running and other.created <= ended) for other in current
+        )
+        restarts = dig(pod.item, "spec", "restartPolicy") != "Never"
+        retried = restarts and pod.phase != "Succeeded" and pod.status.get("restartCount")
+        if retried or now - ended > (
+            job.address.start_timeout if finishing else _STRAGGLER_SECONDS
+        ):
             return Ending(failure=_cause(current), events=_verdicts(job, current)[:4])
     for crashes in list(job.crashes.values()):
         if len(crashes) > job.address.requeues and not job.controller.counts_losses:
@@ -130,7 +137,9 @@ def _verdicts(job: Handle, pods: Sequence[Pod]) -> list[Event]:
             with contextlib.suppress(ApiError):
                 found = [e for e in last_events(job.api, pod, 5) if e["type"] == "verdict"]
                 verdicts.update((pod.node, event) for event in found)
-    return sorted({**job.failed_verdicts, **verdicts}.values(), key=lambda event: -event["time"])
+    since = max((pod.created for pod in pods), default=0)
+    seen = {node: v for node, v in list(job.failed_verdicts.items()) if v["time"] >= since}
+    return sorted({**seen, **verdicts}.values(), key=lambda event: -event["time"])
 
 
 def _cause(pods: Sequence[Pod]) -> Failure | None:

@@ -10,8 +10,10 @@ from trainctl_k8s.kinds import Json, condition, dig, epoch
 LOST_CODES = (137, 143, 255)
 """An agent that was killed, one that asks to be requeued, and a container whose node rebooted."""
 NOT_STARTED = 128
+FAILURE_COUNT = "batch.kubernetes.io/job-index-failure-count"
 
 _SILENT_KUBELET_SECONDS = 60
+_FIRST_PODS_SECONDS = 60
 _NODE_LOST = ("DeletionByTaintManager", "DeletionByPodGC")
 
 
@@ -40,6 +42,10 @@ class Pod:
     @property
     def allocation(self) -> int:
         return int(dig(self.item, "metadata", "labels", "jobset.sigs.k8s.io/restart-attempt") or 0)
+
+    @property
+    def created(self) -> float:
+        return epoch(self.item["metadata"]["creationTimestamp"])
 
     @property
     def status(self) -> Json:
@@ -161,3 +167,13 @@ def newest(pods: list[Pod]) -> list[Pod]:
     allocation = max((pod.allocation for pod in pods), default=0)
     by_node = {pod.node: pod for pod in pods if pod.allocation == allocation}
     return [by_node[node] for node in sorted(by_node)]
+
+
+def were_replaced(pods: list[Pod]) -> bool:
+    """Whether some of these pods took the place of others."""
+    for pod in pods:
+        failures = dig(pod.item, "metadata", "annotations", FAILURE_COUNT)
+        if pod.allocation or int(failures or 0) or (pod.verdict or {}).get("requeues"):
+            return True
+    # A PyTorchJob leaves no count, but makes its first pods all at once.
+    return bool(pods) and pods[-1].created - pods[0].created > _FIRST_PODS_SECONDS

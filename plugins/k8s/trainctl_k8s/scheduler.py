@@ -211,6 +211,7 @@ def _address(plan: Plan, wiring: Wiring, workload: Workload, reader: Json | None
         requeues=plan.job.requeues,
         gang_restarts=not wiring.rejoin,
         stuck_timeout=options.stuck_timeout,
+        start_timeout=plan.job.start_timeout,
         parts=[
             [kind.api_version, kind.name, kind.plural, part]
             for kind, part in (*parts, (SECRET, name), (CONFIG_MAP, name))

@@ -14,12 +14,14 @@ from trainctl_k8s.handle import Handle
 from trainctl_k8s.kinds import EVENT, Json, Kind, condition, dig, epoch
 from trainctl_k8s.placement import QUEUE_LABEL
 from trainctl_k8s.pods import Pod
+from trainctl_k8s.storage import OWN_PREFIX
 
 QUEUES = [
     Kind(f"kueue.x-k8s.io/{version}", "LocalQueue", "localqueues", comes_with="Kueue")
     for version in ("v1beta2", "v1beta1")
 ]
 
+_LAG_SECONDS = 60
 _PULL_FAILS = ("ErrImagePull", "ImagePullBackOff", "ImageInspectError", "RegistryUnavailable")
 _NO_SUCH_IMAGE = ("InvalidImageName", "ErrImageNeverPull")
 _CANNOT_START = ("CreateContainerConfigError", "CreateContainerError", "CrashLoopBackOff")
@@ -87,7 +89,7 @@ def missing_pods(job: Handle, top: Json, *, has_some: bool) -> Wait:
         return Wait(f"refused by the cluster: {text}", since)
     if whole and len(lineage) == 1 and not top.get("status") and not has_some:
         reason = f"no controller has taken up the {top['kind']} yet"
-        return Wait(reason, epoch(top["metadata"]["creationTimestamp"]))
+        return Wait(reason, epoch(top["metadata"]["creationTimestamp"]) + _LAG_SECONDS)
     return Wait("waiting for its pods to be made")
 
 
@@ -96,7 +98,6 @@ def pod_wait(pod: Pod, events: Sequence[Json]) -> Wait:
     # A pull may fail for the first time after many minutes, so the pod's age says little.
     failures = [_first_seen(event) for event in events if event.get("reason") == "Failed"]
     started = epoch(min(failures, default=item["metadata"]["creationTimestamp"]))
-    since = epoch(_first_seen(warnings[0])) if warnings else None
     for status in pod.statuses:
         waiting = dig(status, "state", "waiting") or {}
         reason, message = waiting.get("reason"), waiting.get("message", "")
@@ -119,7 +120,10 @@ def pod_wait(pod: Pod, events: Sequence[Json]) -> Wait:
     if warnings:
         latest = warnings[-1]
         stuck = latest.get("reason") in (*_NO_MOUNT, "FailedCreatePodSandBox")
-        return Wait(f"{who}: {latest.get('message')}", since if stuck else None, node=pod.node)
+        message = latest.get("message", "")
+        # Our own volumes are made just after the job, so a first try may be too early.
+        since = epoch(_first_seen(latest)) + _LAG_SECONDS * (f'"{OWN_PREFIX}' in message)
+        return Wait(f"{who}: {message}", since if stuck else None, node=pod.node)
     for status in dig(item, "status", "initContainerStatuses") or ():
         if dig(status, "state", "running") is not None and not status.get("ready"):
             return Wait(f"{who} runs the init container {status['name']}")

@@ -10,9 +10,9 @@ from trainctl import option
 from trainctl_k8s import KubernetesOptions
 
 
-@attrs.frozen(kw_only=True)
-class TrainJobOptions(KubernetesOptions):
-    """Options of `trainjob`."""
+@attrs.frozen(kw_only=True, slots=False)
+class RuntimeOptions:
+    """The choice of a runtime."""
 
     runtime: str | None = option(
         None, help="An existing runtime to use. By default one is made for the job."
@@ -23,3 +23,8 @@ class TrainJobOptions(KubernetesOptions):
     trainer_version: Literal["2.0", "2.1", "2.2", "2.3"] | None = option(
         None, help="With `runtime`: Trainer's release. `run` detects it; `render` assumes 2.3."
     )
+
+
+@attrs.frozen(kw_only=True)
+class TrainJobOptions(KubernetesOptions, RuntimeOptions):
+    """Options of `trainjob`."""

@@ -47,9 +47,18 @@ def has(folder: str, digest: str) -> bool:
     return found.hexdigest() == digest
 
 
-def put(folder: str, digest: str, size: int) -> None:
+def missing(folder: str, digests: list[str]) -> list[str]:
+    return [digest for digest in digests if not has(folder, digest)]
+
+
+def put(folder: str, blobs: list[tuple[str, int]]) -> None:
     os.umask(0)  # the folder serves all users of the claim, and agents check what they unpack
     os.makedirs(folder, exist_ok=True)
+    for digest, size in blobs:
+        receive(folder, digest, size)
+
+
+def receive(folder: str, digest: str, size: int) -> None:
     scratch, found = os.path.join(folder, f".part-{os.urandom(8).hex()}"), hashlib.sha256()
     try:
         with open(os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644), "wb") as file:
@@ -85,7 +94,7 @@ def serve() -> None:
     threading.Thread(target=keep_beating, daemon=True).start()
     for ending in (signal.SIGALRM, signal.SIGTERM):
         signal.signal(ending, lambda *_: sys.exit(1))
-    calls: dict[str, Any] = {"has": has, "put": put, "logs": logs, "read": read}
+    calls: dict[str, Any] = {"missing": missing, "put": put, "logs": logs, "read": read}
     signal.alarm(SILENT_CLIENT_SECONDS)
     for line in sys.stdin.buffer:
         signal.alarm(SILENT_CLIENT_SECONDS)

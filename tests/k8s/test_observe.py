@@ -1,0 +1,160 @@
+"""States that take a real cluster minutes to reach, or that it reaches only by a race."""
+
+import json
+import time
+
+import pytest
+
+from k8s.rendering import request_for
+from trainctl.registry import Registry
+from trainctl_k8s.handle import Address, Handle
+from trainctl_k8s.observe import observe
+
+pytestmark = pytest.mark.usefixtures("sandbox")
+
+NOW = 2_000_000_000
+
+
+def ago(seconds):
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(NOW - seconds))
+
+
+class Cluster:
+    """Stands in for `Api`, and holds one job."""
+
+    namespace = "n"
+
+    def __init__(self, pods, conditions=(), events=(), status=None):
+        conditions = [{"status": "True", **condition} for condition in conditions]
+        metadata = {"uid": "top", "creationTimestamp": ago(9000)}
+        status = {"conditions": conditions} if status is None else status
+        self.top = {"kind": "Job", "metadata": metadata, "status": status}
+        self.lists = {"pods": list(pods), "events": list(events)}
+        self.changes = []
+
+    def now(self):
+        return NOW
+
+    def get(self, kind, name):
+        return None if kind.name == "Event" else self.top
+
+    def items(self, kind, **query):
+        return list(self.lists[kind.plural])
+
+    def lines(self, *_, **__):
+        return []
+
+    def patch(self, kind, name, patch):
+        self.changes.append(patch)
+
+    def delete(self, kind, name):
+        self.changes.append(kind.name)
+        self.top = None
+
+    def create(self, kind, body):
+        pass
+
+
+def handle(cluster):
+    address = Address.of(request_for(nodes=2).ref)
+    return Handle(cluster, Registry().scheduler("job").controller, address)
+
+
+def pod(node, phase="Running", state=None, age=8000, **metadata):
+    labels = {"batch.kubernetes.io/job-completion-index": str(node)}
+    own = {"name": f"p{node}", "uid": f"{node}", "labels": labels, "creationTimestamp": ago(age)}
+    container = {"name": "node", "image": "i", "state": state or {"running": {}}}
+    return {
+        "metadata": {**own, **metadata},
+        "spec": {"nodeName": f"host-{node}", "restartPolicy": "Never"},
+        "status": {"phase": phase, "containerStatuses": [container]},
+    }
+
+
+def verdict(node, kind="exit", age=60):
+    fields = {"state": "failed", "agreed": True, "failure": {"kind": kind}}
+    return {"type": "verdict", "node": node, "time": NOW - age, **fields}
+
+
+def exited(node, code, said=None, age=60):
+    message = f"{'0' * 24} [event] {json.dumps(said)}\n" if said else ""
+    ended = {"exitCode": code, "finishedAt": ago(age), "message": message}
+    return pod(node, "Failed", {"terminated": ended})
+
+
+def waiting(node, reason="ContainerCreating", **metadata):
+    return pod(node, "Pending", {"waiting": {"reason": reason}}, **metadata)
+
+
+def event(reason, age, kind="Warning"):
+    metadata = {"name": f"p.{reason}", "creationTimestamp": ago(age)}
+    return {"metadata": metadata, "type": kind, "reason": reason, "message": reason}
+
+
+def test_a_pod_on_a_dead_machine_is_named_and_left_alone():
+    cluster = Cluster([pod(0), pod(1, deletionTimestamp=ago(100))])
+    seen = observe(handle(cluster))
+    assert (seen.state, cluster.changes) == ("pending", [])
+    assert "node 1 (host-1) is silent" in seen.reason
+
+
+def test_a_pod_on_a_dead_machine_keeps_no_failed_job_from_ending():
+    pods = [exited(0, 125, verdict(0, "node_lost")), pod(1, deletionTimestamp=ago(100))]
+    seen = observe(handle(Cluster(pods, [{"type": "FailureTarget"}])))
+    assert (seen.state, seen.events[0]["failure"]["kind"]) == ("ended", "node_lost")
+
+
+def test_a_job_is_not_over_while_a_worker_may_still_be_saving():
+    pods = [exited(0, 1), pod(1, deletionTimestamp=ago(-100))]
+    assert observe(handle(Cluster(pods, [{"type": "Failed"}]))).state == "running"
+
+
+@pytest.mark.parametrize(("said", "is_stopped"), [(verdict(0), False), (None, True)])
+def test_only_a_peer_that_shares_the_verdict_may_take_long_to_end(said, is_stopped):
+    cluster = Cluster([exited(0, 1, said, age=300), pod(1)])
+    observe(handle(cluster))
+    assert ({"spec": {"activeDeadlineSeconds": 1}} in cluster.changes) == is_stopped
+
+
+@pytest.mark.parametrize(
+    ("pods", "events", "is_stopped"),
+    [
+        ([waiting(0)], [event("FailedMount", 900)], True),
+        ([waiting(0)], [event("FailedMount", 900), event("Pulling", 899, "Normal")], False),
+        ([waiting(0, "ImagePullBackOff")], [event("Failed", 200)], True),
+        (
+            [waiting(0, "ErrImagePull")],
+            [event("Pulling", 900, "Normal"), event("Failed", 5)],
+            False,
+        ),
+        ([waiting(0, "ImagePullBackOff", age=300)], [event("Failed", 200)], False),  # a replacement
+    ],
+)
+def test_only_lasting_trouble_stops_a_job(pods, events, is_stopped):
+    cluster = Cluster([*pods, pod(1)], events=events)
+    observe(handle(cluster))
+    assert bool(cluster.changes) == is_stopped
+
+
+def test_a_job_that_no_controller_takes_up_is_given_up():
+    cluster = Cluster([], status={})
+    assert "no controller" in observe(handle(cluster)).failure.message
+    assert cluster.top is None
+
+
+def test_a_job_failed_by_a_pod_that_is_gone_was_preempted():
+    failed = {"type": "Failed", "reason": "PodFailurePolicy", "message": "exit code 125"}
+    assert observe(handle(Cluster([], [failed]))).failure.kind == "preempted"
+
+
+def test_a_verdict_from_before_these_pods_is_not_the_result():
+    job = handle(Cluster([exited(1, 1, verdict(1))], [{"type": "Failed"}]))
+    job.remember(verdict(0, "preempted", age=8500))
+    assert [event["failure"]["kind"] for event in observe(job).events] == ["exit"]
+
+
+def test_a_job_that_was_deleted_unseen_has_no_made_up_result():
+    cluster = Cluster([])
+    cluster.top = None
+    seen = observe(handle(cluster))
+    assert (seen.state, seen.cancelled, seen.events, seen.failure) == ("ended", False, [], None)
