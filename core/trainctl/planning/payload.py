@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import json
 import posixpath
+from collections.abc import Mapping
+from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from trainctl.errors import TrainctlError
+from trainctl.home import write_private
 from trainctl.model.items import Step
 from trainctl.model.job import Code
-from trainctl.snapshot import Blob, store_bytes
+from trainctl.snapshot.store import Blob, reuse, store_bytes
 
 if TYPE_CHECKING:
     from trainctl.model.plan import Plan
@@ -31,16 +37,37 @@ os._exit(code)
 
 
 def agent_blob(home: Path) -> Blob:
-    """The zipapp. The same source always gives the same bytes."""
+    """The zipapp. It is built once for each version of its source and of Python."""
+    sources = {f"trainctl_agent/{path.name}": path.read_bytes() for path in _AGENT.glob("*.py")}
+    sources = dict(sorted({**sources, "__main__.py": _MAIN.encode()}.items()))
+    key = hashlib.sha256(b"\0".join([MAGIC_NUMBER, *sources.values()])).hexdigest()
+    pointer = home / "cache" / "agent" / key
+    try:
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            digest, size = pointer.read_text().split()
+            if blob := reuse(home.absolute() / "blobs", digest, int(size)):
+                return blob
+        blob = store_bytes(_zipped(sources), home)
+        write_private(pointer, f"{blob.digest} {blob.size}")
+    except OSError as error:
+        raise TrainctlError(f"cannot write to {home}: {error}; set TRAINCTL_HOME") from error
+    return blob
+
+
+def _zipped(sources: Mapping[str, bytes]) -> bytes:
+    """With bytecode, as a zipapp caches none. A node with another Python reads the source."""
     import io
+    import marshal
     import zipfile
 
-    files = {f"trainctl_agent/{path.name}": path.read_bytes() for path in _AGENT.glob("*.py")}
+    unchecked = MAGIC_NUMBER + b"\1\0\0\0" + bytes(8)  # the header of PEP 552
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
-        for name, content in sorted({**files, "__main__.py": _MAIN.encode()}.items()):
-            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, 1)
-    return store_bytes(data.getvalue(), home)
+        for name, source in sources.items():
+            code = marshal.dumps(compile(source, name, "exec", dont_inherit=True, optimize=2))
+            for path, content in ((name, source), (name + "c", unchecked + code)):
+                archive.writestr(zipfile.ZipInfo(path), content, zipfile.ZIP_DEFLATED)
+    return data.getvalue()
 
 
 def agent_plan(plan: Plan) -> str:
