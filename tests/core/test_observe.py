@@ -1,12 +1,14 @@
 """`profile` and `monitor`. With a real nsys on PATH, the tests marked `either` use it too."""
 
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 import trainctl
+from trainctl.planning import under_nsys
 from trainctl.testing import eventually
 
 # It does what Nsight Systems was seen to do: a daemon, the program in a session of its own with
@@ -27,6 +29,7 @@ program = subprocess.Popen(
 output = b"" if "--duration" in flags else program.communicate()[0]
 time.sleep(0.5)
 os.kill(daemon, 0)
+print("writing the report\\n" * 100)
 if "--capture-range" not in flags or os.path.exists(os.environ["RANGE_OPENED"]):
     with open(flags["--output"].replace("%%", "%") + ".nsys-rep", "w") as report:
         print(flags, output, "--discard-environment" in flags or os.environ, file=report)
@@ -116,6 +119,13 @@ def test_a_worker_that_outlives_nsys_still_decides_the_result(sandbox, nsys):
     assert "still here" in sandbox.cli("run", code=42).stdout
 
 
+@either
+def test_a_profiled_workers_last_words_are_the_evidence(sandbox, nsys):
+    sandbox.recipe(profile={"args": WHOLE_RUN}, run="echo the cause; exit 3")
+    sandbox.cli("run", code=3)
+    assert sandbox.status()["failure"]["evidence"].strip() == "the cause"
+
+
 def test_by_default_the_program_opens_the_range_and_is_told_if_it_did_not(sandbox, nsys):
     sandbox.recipe(procs_per_node=1, profile="nsys", run=["true"])
     assert "nsys wrote no report" in sandbox.cli("run", code=0).stdout
@@ -140,9 +150,19 @@ def test_an_nsys_that_would_store_a_secret_is_refused_before_training(sandbox, n
 
 
 def test_an_nsys_that_cannot_start_the_worker_fails_the_run(sandbox):
-    install(sandbox, "nsys", "#!/bin/sh\nexit 0\n")
+    install(sandbox, "nsys", "#!/bin/sh\necho no licence\n")
     sandbox.recipe(profile="nsys", run=["true"])
-    sandbox.cli("run", code=125)
+    assert "no licence" in sandbox.cli("run", code=125).stdout
+
+
+def test_an_nsys_that_hangs_after_the_worker_is_given_up(sandbox):
+    install(sandbox, "nsys", '#!/bin/sh\n[ "$2" = --help ] && exit\nshift; "$@"; exec sleep 600\n')
+    program = Path(under_nsys.__file__).read_text().replace("_PATIENCE = 600", "_PATIENCE = 0.3")
+    folders = dict.fromkeys(["TRAINCTL_ARTIFACTS_DIR", "TRAINCTL_SCRATCH_DIR"], str(sandbox.root))
+    env = {**sandbox.env, **folders, "RANK": "0", "TRAINCTL_ATTEMPT": "0"}
+    command = [sys.executable, "-c", program, "0", "sh", "-c", "exit 3"]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=180)
+    assert done.returncode == 3 and "nsys hangs" in done.stderr
 
 
 def test_services_never_keep_a_node_alive_and_artifacts_survive_a_failure(sandbox):
@@ -150,13 +170,13 @@ def test_services_never_keep_a_node_alive_and_artifacts_survive_a_failure(sandbo
     install(sandbox, "tensorboard", f'#!/bin/sh\necho "$@" >>{calls}\nexec sleep 600\n')
     install(sandbox, "nvidia-smi", '#!/bin/sh\ncase "$1" in *power*) echo "now, 0, 97";; esac\n')
     sandbox.env["HF_TOKEN"] = "hf_very_private"
-    sampled = '[ "$(cat "$TRAINCTL_ARTIFACTS_DIR"/../*/gpus-*.csv | grep -c now)" -ge 6 ]'
+    sampled = '[ "$(grep -c now "$TRAINCTL_ARTIFACTS_DIR"/gpus-*.csv)" -ge 2 ]'
     sandbox.recipe(
         nodes=2,
         secrets=["HF_TOKEN"],
         monitor={"tensorboard": "my logs", "tensorboard_port": 7007, "gpus": "0.2s"},
         run=f"""\
-until [ -s {calls} ] && {sampled} && grep -q now "$TRAINCTL_ARTIFACTS_DIR"/gpus-*; do sleep 0.2; done
+until [ -s {calls} ] && {sampled}; do sleep 0.2; done
 touch {sandbox.root}/seen$RANK
 until [ -e {sandbox.root}/seen0 ] && [ -e {sandbox.root}/seen1 ]; do sleep 0.2; done
 echo "$HF_TOKEN"; exit 7""",

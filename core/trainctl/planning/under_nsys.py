@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from typing import IO
 
 # Writes the worker's process id to $notes, and later its exit code.
 _SHIM = """\
@@ -25,6 +26,8 @@ code=$?; echo "$code" >>"$notes"; exit "$code"
 _STOPS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _SHELLS = ("bash", "sh", "dash", "zsh", "ksh")
 _PR_SET_CHILD_SUBREAPER = 36
+_PATIENCE = 600
+"""Seconds for which nsys may be silent after the worker's end. It can hang, and hold the job."""
 
 
 def _with_ours(args: list[str], report: str) -> list[str]:
@@ -77,18 +80,28 @@ def _reap(ended: dict[int, int]) -> None:
             ended[pid] = 128 + os.WTERMSIG(status) if signalled else os.WEXITSTATUS(status)
 
 
-def _supervise(nsys: int, notes: str, signals: list[int]) -> int:
+def _supervise(nsys: int, said: IO[bytes], notes: str, signals: list[int]) -> int:
     """Wait for both nsys and the worker, and give the worker's exit code."""
     ended: dict[int, int] = {}
-    quiet = 0
+    quiet, heard = 0, time.monotonic()
     # The shim needs a moment, after the worker's end, to write its code.
     while quiet < 50:
         _reap(ended)
-        worker = _numbers(notes)
+        text, worker = said.read(), _numbers(notes)
+        # After a failure, nsys's progress would push its cause out of the rank's last lines.
+        if not any(worker[1:]):
+            sys.stderr.buffer.write(text)
+            sys.stderr.flush()
         running = len(worker) == 1 and os.path.exists(f"/proc/{worker[0]}")
         while running and signals:
             _stop(worker[0], signals.pop(0))
         if nsys in ended and len(worker) == 2:
+            return worker[1]
+        if text or len(worker) < 2:
+            heard = time.monotonic()
+        elif time.monotonic() > heard + _PATIENCE:
+            print("profile: nsys hangs, so its report may be lost", file=sys.stderr)
+            os.killpg(nsys, signal.SIGKILL)
             return worker[1]
         quiet += nsys in ended and not running
         time.sleep(0.1)
@@ -112,15 +125,20 @@ def main() -> int:
     report = os.path.join(folder, f"rank{rank}-attempt{os.environ['TRAINCTL_ATTEMPT']}")
     os.makedirs(folder, exist_ok=True)
     streams = (os.dup(1), os.dup(2))
-    with tempfile.NamedTemporaryFile(dir=os.environ["TRAINCTL_SCRATCH_DIR"]) as notes:
-        shim = ["bash", "-c", _SHIM, "trainctl", notes.name, *map(str, streams), *command]
-        nsys = subprocess.Popen(
-            ["nsys", "profile", *_with_ours(args, report), *shim],
-            pass_fds=streams,
-            start_new_session=True,
-        )
-        code = nsys.returncode = _supervise(nsys.pid, notes.name, signals)
-    if "--capture-range=cudaProfilerApi" in args and not glob.glob(glob.escape(report) + ".*"):
+    with tempfile.TemporaryDirectory(dir=os.environ["TRAINCTL_SCRATCH_DIR"]) as scratch:
+        notes, log = os.path.join(scratch, "notes"), os.path.join(scratch, "log")
+        shim = ["bash", "-c", _SHIM, "trainctl", notes, *map(str, streams), *command]
+        with open(notes, "w"), open(log, "wb") as output, open(log, "rb") as said:
+            nsys = subprocess.Popen(
+                ["nsys", "profile", *_with_ours(args, report), *shim],
+                stdout=output,
+                stderr=output,
+                pass_fds=streams,
+                start_new_session=True,
+            )
+            code = nsys.returncode = _supervise(nsys.pid, said, notes, signals)
+    by_range = "--capture-range=cudaProfilerApi" in args
+    if by_range and not code and not glob.glob(glob.escape(report) + ".*"):
         print(
             "profile: nsys wrote no report. It records only between the program's calls of "
             "cudaProfilerStart and cudaProfilerStop; `profile.args` changes that.",
