@@ -1,0 +1,153 @@
+"""The manual's commands run, its links lead somewhere and its tables are current."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from urllib.parse import unquote, urlsplit
+
+import click
+import pytest
+
+from kit.pages import ALL_PAGES, MANUAL, anchors, blocks, links, trainctl_commands
+from kit.places import EXAMPLES, ROOT
+from trainctl import Backend, Registry, UsageError
+from trainctl.cli import main
+from trainctl.config.keys import keys_of_all
+from trainctl.config.schema import recipe_schema
+from trainctl.planning.sources import option_classes
+
+# Getting and installing trainctl itself is tried by .ci/run.
+INSTALLS_TRAINCTL = re.compile(
+    r"\A\s*make\b|^git clone\b|pip install\b.* ['\"]?(git\+|trainctl[\[ \n'\"]|\.[\[ \n'\"])",
+    re.MULTILINE,
+)
+
+
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+def script_of(page):
+    """All that a reader would do, in one shell, so that `cd` and variables carry over."""
+    parts, runs = [], False
+    for block in blocks(page):
+        parts.append(f"echo '--- {page.name}:{block.line}'")
+        text = shlex.quote(block.text)
+        if block.title:
+            path = shlex.quote(block.title)
+            parts.append(f'mkdir -p "$(dirname {path})"; printf %s {text} >{path}')
+        elif block.language == "python":
+            parts.append(f"python3 -c {text}")
+            runs = True
+        elif block.language == "sh" and not INSTALLS_TRAINCTL.search(block.text):
+            parts.append(block.text)
+            runs = True
+    return "\n".join(parts) if runs else None
+
+
+def follow(page, sandbox):
+    script = script_of(page)
+    if "examples/" in script:
+        shutil.copytree(EXAMPLES, sandbox.project / "examples")
+    site = sandbox.root / "site"
+    env = {
+        **sandbox.env,
+        # `pip install` works offline, and leaves the tests' own environment alone.
+        "PIP_TARGET": str(site),
+        "PIP_NO_INDEX": "1",
+        "PIP_NO_DEPS": "1",
+        "PIP_NO_BUILD_ISOLATION": "0",  # pip reads this one the other way round.
+        "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+        "PYTHONPATH": str(site),
+    }
+    env.pop("PYTEST_XDIST_WORKER", None)
+    return subprocess.run(
+        ["bash", "-eo", "pipefail", "-c", script],
+        cwd=sandbox.project,
+        env=env,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+
+
+@each([page for page in MANUAL if script_of(page)])
+def test_a_reader_can_follow_the_page(page, sandbox):
+    done = follow(page, sandbox)
+    assert done.returncode == 0, done.stdout
+
+
+def test_a_failing_command_fails_its_page(sandbox):
+    page = sandbox.root / "page.md"
+    page.write_text('```text title="a/b"\nit\'s\n```\n```sh\ncat a/b\nfalse\necho on\n```\n')
+    done = follow(page, sandbox)
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "it's")
+
+
+def parse(arguments):
+    """Raise if the command line would be refused, without running it."""
+    group = click.Context(main, info_name="trainctl")
+    if arguments[0].startswith("-") or {"-h", "--help"} & set(arguments[:2]):
+        return
+    name, command, rest = main.resolve_command(group, arguments)
+    given = command.make_context(name, rest, parent=group).params
+    registry = Registry()
+    backends = [found.value for found in registry.all(Backend)]
+    if given.get("backend"):
+        backends = [registry.find(Backend, given["backend"]).value]
+    options = keys_of_all(kind for b in backends for kind in option_classes(b, registry))
+    for flag, known in (("options", options), ("overrides", recipe_schema({})["properties"])):
+        for pair in given.get(flag, ()):
+            if re.split("[.=]", pair)[0] not in known:
+                raise UsageError(f"unknown key in {pair}")
+
+
+@each([page for page in ALL_PAGES if any(b.language == "console" for b in blocks(page))])
+def test_commands_for_clusters_are_well_formed(page):
+    for block in blocks(page):
+        for arguments in trainctl_commands(block.text) if block.language == "console" else ():
+            try:
+                parse(arguments)
+            except (click.UsageError, UsageError) as error:
+                pytest.fail(f"{page.name}:{block.line}: trainctl {shlex.join(arguments)}: {error}")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "trainctl start",
+        "trainctl logs --folow | tail",
+        "id=$(trainctl run \\\n  --detatch)",
+        "A=1 trainctl run -b slurn",
+        "trainctl run -b slurm -o namespace=x  # a comment",
+        "trainctl run --set node=2",
+    ],
+)
+def test_a_wrong_command_is_noticed(line):
+    (arguments,) = trainctl_commands(f"$ {line}\ntrainctl prints this\n")
+    with pytest.raises((click.UsageError, UsageError)):
+        parse(arguments)
+
+
+@each(ALL_PAGES)
+def test_links_resolve(page):
+    broken = []
+    for link in links(page):
+        url = urlsplit(link)
+        if url.scheme:
+            continue
+        path = page.parent / unquote(url.path) if url.path else page
+        has_anchor = url.fragment and path.suffix == ".md"
+        if not path.exists() or (has_anchor and url.fragment not in anchors(path)):
+            broken.append(link)
+    assert broken == []
+
+
+def test_generated_tables_are_current():
+    command = [sys.executable, ROOT / "docs/generate.py", "--check"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
