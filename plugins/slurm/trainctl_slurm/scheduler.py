@@ -19,7 +19,6 @@ from trainctl import (
     RunInfo,
     Scheduler,
     Site,
-    SpoolReader,
 )
 from trainctl_slurm.options import SlurmOptions
 
@@ -65,9 +64,9 @@ class SlurmScheduler(Scheduler):
         return self._watchers[key].observe()
 
     def logs(self, ref: Ref, nodes: Sequence[int] | None, *, follow: bool) -> LogReader:
-        from trainctl_slurm.spool import spool_of
+        from trainctl_slurm.spool import GentleReader, spool_of
 
-        return SpoolReader(spool_of(self._host(ref), ref["folder"]), nodes)
+        return GentleReader(spool_of(self._host(ref), ref["folder"]), nodes)
 
     def cancel(self, ref: Ref, *, force: bool) -> None:
         self._watchers.pop((ref["ssh"], ref["folder"]), None)  # what it knows may be old

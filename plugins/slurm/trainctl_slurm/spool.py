@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import time
+
 from trainctl import (
     Event,
     SpoolFiles,
     SpoolFolder,
     SpoolOverShell,
+    SpoolReader,
     UnreachableError,
     parse_events,
 )
@@ -22,6 +25,19 @@ def spool_of(host: Host, folder: str) -> SpoolFiles:
 
     path = f"{folder}/spool"
     return SpoolOverShell(path, run) if host.ssh else SpoolFolder(path)
+
+
+class GentleReader(SpoolReader):
+    """With nothing new, it rests for longer the slower the file system or the connection is."""
+
+    _due = 0.0
+
+    def poll(self) -> bytes:
+        if (start := time.monotonic()) < self._due:
+            return b""
+        if not (lines := super().poll()):
+            self._due = start + min(20 * (time.monotonic() - start), 2)
+        return lines
 
 
 class EventReader:
