@@ -11,7 +11,8 @@ from aws.rig import EXAMPLES, Rig, node_tests, nxdt_example
 from k8s.harness import KubernetesHarness
 from slurm.harness import SlurmHarness
 
-pytestmark = pytest.mark.cluster
+# The Kubernetes tests take turns at the nodes' hardware, and that wait counts.
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1200)]
 
 HEALTH = "sagemaker.amazonaws.com/node-health-status"
 
@@ -30,7 +31,8 @@ def eks(sandbox, k8s_namespace, k8s_hardware):
             labels={"node.kubernetes.io/instance-type": instance_type, **(labels or {})},
             devices={"aws.amazon.com/neuron": 16, "vpc.amazonaws.com/efa": efa},
         )
-        options = {"scheduler": "pytorchjob", "machine": instance_type, **options}
+        # With no request for CPUs, pods starve on a busy machine.
+        options = {"scheduler": "pytorchjob", "machine": instance_type, "cpu": "4", **options}
         return with_rig(KubernetesHarness(sandbox, k8s_namespace, backend="aws_trn", **options))
 
     return make
@@ -45,7 +47,7 @@ def slurm(sandbox, slurm_lab):
 
 def train_tiny_gpt(harness):
     shutil.copytree(EXAMPLES / "tiny-gpt", harness.sandbox.project, dirs_exist_ok=True)
-    output = harness.sandbox.cli("run", "-t", "under-test", code=0, timeout=280).stdout
+    output = harness.sandbox.cli("run", "-t", "under-test", code=0, timeout=600).stdout
     return re.search(r"final loss (\S+)", output)[1]
 
 

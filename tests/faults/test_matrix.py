@@ -18,7 +18,6 @@ import pytest
 import trainctl
 from trainctl.testing import eventually
 from trainctl.testing.conformance import assert_nothing_left
-from trainctl.testing.harness import TARGET
 
 SEED = os.environ.get("FAULT_SEED", "1")
 TINY_GPT = Path(__file__).resolve().parents[2] / "examples" / "tiny-gpt"
@@ -50,9 +49,7 @@ class Cell:
             run=[*job, "train"],
             **keys,
         )
-        client = self.harness.start() if follow else None
-        if not follow:
-            trainctl.submit(trainctl.plan(trainctl.load_recipe(), target=TARGET))
+        client = self.harness.start() if follow else self.harness.submit()
         self.harness.await_files(*(f"at-{n}" for n in range(4 if self.phase == "train" else 2)))
         self.run = trainctl.find_run()
         return client
@@ -71,7 +68,7 @@ class Cell:
 
     def expect(self, state, attempts, cause=None, **fields):
         """`cause` is the failure's kind, or for a run that recovered, that of its first attempt."""
-        status = self.run.wait(timeout=280)
+        status = self.run.wait(timeout=180)
         assert (status.state, status.attempts) == (state, attempts), status
         if state == "failed":
             found = [{name: getattr(status.failure, name) for name in ("kind", *fields)}]
@@ -216,7 +213,7 @@ def cells():
 def test_cell(request, harness, fault, phase, scheduler):
     if fault in NEED_ROOT:
         request.getfixturevalue("root")
-    for name, value in harness.sandbox.env.items():  # The run is submitted from this process.
+    for name, value in harness.sandbox.env.items():  # The run is watched from this process.
         request.getfixturevalue("monkeypatch").setenv(name, value)
     cell = Cell(harness, scheduler, phase, SEED + request.node.name)
     with cell.cleanup:

@@ -1,5 +1,6 @@
 import base64
 import json
+import os
 import re
 import shutil
 
@@ -137,7 +138,12 @@ def test_the_megatron_lm_example_stages_its_data_and_ends_despite_rxdm(gke, sand
         path.write_text("data")
     sandbox.write("pretrain_gpt.py", RECORDER)
     sandbox.write("megatron/core/datasets/Makefile", "")
+    # Like the real repository it is too large for a ConfigMap, so it goes through a bucket's claim.
+    (sandbox.project / "large.bin").write_bytes(os.urandom(2 << 20))
+    csi = {"driver": "gcsfuse.csi.storage.gke.io", "volumeHandle": harness.namespace.name}
+    harness.configure(workdir_claim=harness.namespace.claim("work", {"csi": csi}))
     wanted = [*(f"/ssd/.cache/{name}" for name in staged), "megatron/core/datasets/helpers.so"]
+    wanted.append("large.bin")
     look = f"env.LOOK_FOR={' '.join(wanted)}"
     run_example(harness, "megatron-lm", "--set", look, "--", "--train-iters", 5)
 
