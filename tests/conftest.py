@@ -23,7 +23,7 @@ def _no_default_reaches_a_cluster(monkeypatch, tmp_path):
 
 @pytest.fixture(scope="session")
 def tiny_gpt_loss(tmp_path_factory):
-    """The final loss of an undisturbed `local` run, as printed. One run serves all xdist workers."""
+    """The printed final loss of an undisturbed `local` run, which all xdist workers share."""
     base = tmp_path_factory.getbasetemp()
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "tiny-gpt-local"
     folder.mkdir(exist_ok=True)

@@ -16,9 +16,10 @@ from pathlib import Path
 import checkpoints
 import torch
 import torch.distributed as dist
-from data import Corpus
 from model import CONTEXT, TinyGPT
 from torch.nn.parallel import DistributedDataParallel
+
+from data import Corpus
 
 BATCH = 8
 LEARNING_RATE = 0.01

@@ -78,8 +78,10 @@ def event(namespace, reason):
 
 
 def test_a_jobset_restarts_every_pod_and_then_keeps_only_the_failed_one(k8s_namespace):
-    script = ("[ $JOB_COMPLETION_INDEX = 0 ] && exec sleep 999; "
-"until getent hosts gang-node-0-0.gang; do sleep 0.2; done; exit 3")
+    script = (
+        "[ $JOB_COMPLETION_INDEX = 0 ] && exec sleep 999; "
+        "until getent hosts gang-node-0-0.gang; do sleep 0.2; done; exit 3"
+    )
     k8s_namespace.create(
         jobset("gang", pod(script, restartPolicy="Never"), 2, failurePolicy={"maxRestarts": 1})
     )
@@ -151,8 +153,10 @@ def test_a_running_trainjob_has_overrides_but_no_conditions(k8s_namespace, k8s_t
             ]
         },
     }
-    script = ("echo $PET_MASTER_ADDR $PET_NPROC_PER_NODE ${RANK-unset} >/v/part; mv /v/part /v/seen; "
-"until [ -e /v/stop ]; do sleep 0.2; done")
+    script = (
+        "echo $PET_MASTER_ADDR $PET_NPROC_PER_NODE ${RANK-unset} >/v/part; mv /v/part /v/seen; "
+        "until [ -e /v/stop ]; do sleep 0.2; done"
+    )
     trainer = {"resourcesPerNode": {"requests": {"cpu": "2500m"}}}
     k8s_namespace.create(trainjob("t", script, trainer, **overrides[version]))
     eventually((k8s_namespace.folder / "seen").exists)

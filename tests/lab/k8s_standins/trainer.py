@@ -35,8 +35,12 @@ def dialect_of(crd):
 
 def serves_schema(api, dialect):
     """The API server takes up changed CRDs in order, seconds later. The TrainJob's is the last."""
-    probe = {"apiVersion": TRAINJOB.api_version, "kind": TRAINJOB.name, "metadata": {"name": "probe"},
-        "spec": {"runtimeRef": {"name": "torch-distributed"}, OVERRIDE_FIELDS[dialect]: []}}
+    probe = {
+        "apiVersion": TRAINJOB.api_version,
+        "kind": TRAINJOB.name,
+        "metadata": {"name": "probe"},
+        "spec": {"runtimeRef": {"name": "torch-distributed"}, OVERRIDE_FIELDS[dialect]: []},
+    }
     try:
         api.request("POST", f"{TRAINJOB.path('default')}?dryRun=All&fieldValidation=Strict", probe)
     except ApiError as error:

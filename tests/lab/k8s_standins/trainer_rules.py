@@ -96,7 +96,8 @@ def check_torch(dialect, trainer, torch, jobs):
     for target in dig(torch, "envInjection", "targets", default=[]):
         for name in target["containerNames"]:
             if not find_container(named(jobs, target["jobName"]), name):
-                yield f"envInjection target {target['jobName']}/{name} not found in runtime template"
+                path = f"{target['jobName']}/{name}"
+                yield f"envInjection target {path} not found in runtime template"
 
 
 def check_overrides(dialect, spec, jobs):
