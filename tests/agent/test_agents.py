@@ -24,6 +24,11 @@ def codes(*processes):
     return [process.wait(180) for process in processes]
 
 
+def between_steps(script):
+    """A step that holds the agent, as it reads the step's warnings, until `script` has run."""
+    return f'mkfifo "$TRAINCTL_WARNINGS"; (exec 3> "$TRAINCTL_WARNINGS"; {script}) &'
+
+
 def test_the_agent_imports_the_standard_library_alone():
     for path in (Path(trainctl.__file__).parent / "agent").glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 8))):
@@ -177,3 +182,19 @@ def test_without_proc_an_orphan_is_found_by_its_group():
         eventually(lambda: found().get(orphan) == "sleep", "the orphan to be listed")
     finally:
         os.kill(orphan, signal.SIGKILL)
+
+
+@pytest.mark.parametrize("flags", [[], ["--rejoin"]])
+def test_a_stop_between_two_steps_is_no_success(agents, flags):
+    agents.plan(setup=[between_steps("kill -TERM $PPID"), "true"], run=UP)
+    assert codes(agents.start(0, *flags)) == [143]
+    assert agents.events("verdict")[0]["failure"]["kind"] == "preempted"
+    assert list(agents.shared.iterdir()) == []
+
+
+def test_a_finalize_step_that_a_forced_stop_leaves_out_is_no_success(agents):
+    force = f"printf 'cancelled\\nkill\\n' > {agents.folder}/stop; kill -TERM $PPID"
+    agents.plan(run="true", finalize=[between_steps(force), {"name": "upload", "run": UP}])
+    assert codes(agents.start(0)) == [125]
+    assert agents.events("verdict")[0]["state"] == "cancelled"
+    assert list(agents.shared.iterdir()) == []

@@ -11,14 +11,14 @@ from trainctl.agent.plan import Plan
 
 
 class Run:
-    def __init__(self, nodes=3, rejoin=False, **keys):
+    def __init__(self, nodes=3, rejoin=False, present=None, **keys):
         fields = dict.fromkeys(Plan._fields)
         fields.update(nodes=nodes, restarts=0, requeues=3, start_timeout=1800, node_timeout=300)
         self.plan = Plan(**{**fields, "stop_signal": "SIGTERM", "grace": 120, **keys})
         self.leader = Coordinator(self.plan, 0, rejoin, lambda attempt: 20003 + attempt)
         self.now = 1.0
         self.reports = {}
-        for node in range(nodes):
+        for node in range(present or nodes):
             assert self.join(node, "first")
 
     def __getitem__(self, name):
@@ -193,3 +193,12 @@ def test_in_any_order_attempts_never_overlap_and_success_is_true(seed):
     assert verdict["attempts"] <= 5
     if verdict["state"] == "succeeded":
         assert completed == dict.fromkeys(range(4), verdict["attempts"] - 1)
+
+
+def test_a_node_that_leaves_before_all_have_joined_is_not_awaited_for_ever():
+    run = Run(rejoin=True, present=2, start_timeout=60)
+    run.say(1, stop=failures.stopped(run.plan, "preempted", 1), leaving=True)
+    assert run.join(2, "first")
+    run.leader.disconnect(1, run.now)
+    run.wait(62, silent=[1])
+    assert "node 1 did not join" in run.verdict(0, 2)["failure"]["message"]

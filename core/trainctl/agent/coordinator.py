@@ -318,7 +318,7 @@ class Coordinator:
 
     def _begin(self, now: float) -> None:
         self._joined_at = now
-        self._vacant.clear()
+        self._vacant = {n: now for n, member in self._members.items() if member.report["leaving"]}
         self._upset, self._halt = None, False
         self._attempt = max(member.report["next"] for member in self._members.values())
         self._requeues = max(member.report["requeues"] for member in self._members.values())

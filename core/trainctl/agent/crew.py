@@ -59,7 +59,10 @@ class Crew:
 
     @property
     def stop(self) -> Json | None:
-        return self._stops.stop
+        """Reported before it is acted on: a node that ends with no word has succeeded."""
+        self._report_stop()
+        stop: Json | None = self.link.report["stop"]
+        return stop
 
     @property
     def leaving(self) -> bool:
@@ -126,7 +129,7 @@ class Crew:
             self._check_leader()
 
     def _report_stop(self) -> None:
-        stop = self.stop
+        stop = self._stops.stop
         if stop and stop != self.link.report["stop"]:
             replaceable = self._rejoin and self._spool.requeues < self._plan.requeues
             preempted = stop["failure"]["kind"] == "preempted"

@@ -96,7 +96,7 @@ class Node:
             pass
         except NodeError as error:
             crew.complain(error.trouble)
-        except OSError as error:
+        except (OSError, PackError) as error:
             node = self._args.node
             crew.complain(
                 failures.cannot_run(node, f"node {node}: {error}", _disk_advice(error)).trouble

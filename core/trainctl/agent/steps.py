@@ -61,24 +61,27 @@ class Steps:
 
     def finalize(self, step: Step, mark: int) -> None:
         """Only a forced stop cuts it short. A failure is reported, and the next step still runs."""
-        crew = self._crew
+        crew, node = self._crew, self._host.node
         crew.barrier(mark)
         succeeded = not crew.directive["cause"]
         wanted = step.when == "always" or (step.when == "success") == succeeded
-        if not wanted or crew.force or (step.scope == "once" and self._host.node != 0):
+        if not wanted or (step.scope == "once" and node != 0):
             return
         try:
+            if crew.force:
+                raise Ending
             self._host.environment.absorb(self.execute(step, lambda: crew.force))
-        except (NodeError, Ending, OSError) as error:
-            if not succeeded:
-                self._spool.note(
-                    f"{error or f'step {step.name} was stopped'}, after the run had failed"
-                )
-            elif isinstance(error, NodeError):
-                crew.complain(error.trouble)
-            else:
-                message = f"step {step.name} did not finish on node {self._host.node}"
-                crew.complain(failures.cannot_run(self._host.node, message, step=step.name).trouble)
+            return
+        except NodeError as error:
+            trouble = error.trouble
+        except (Ending, OSError) as error:
+            reason = str(error) or "it was stopped"
+            message = f"step {step.name} did not finish on node {node}: {reason}"
+            trouble = failures.cannot_run(node, message, step=step.name).trouble
+        if succeeded:
+            crew.complain(trouble)
+        else:
+            self._spool.note(f"{trouble['failure']['message']}, after the run had failed")
 
     def execute(
         self,
