@@ -37,7 +37,7 @@ _RULES = (
         name="nvidia.out_of_memory",
         pattern=r"CUDA out of memory|CUDA error: out of memory|cudaErrorMemoryAllocation"
         r"|CUDA_ERROR_OUT_OF_MEMORY|CUBLAS_STATUS_ALLOC_FAILED|Cuda failure (2 )?'out of memory'"
-        r"|RESOURCE_EXHAUSTED: Out of memory",
+        r"|Failed to CUDA calloc \d|RESOURCE_EXHAUSTED: Out of memory",
         kind="oom",
         advice="The GPU ran out of memory. Lower the micro-batch size or the sequence length, "
         "recompute activations, or shard over more GPUs.",
@@ -52,9 +52,17 @@ _RULES = (
         name="nvidia.driver",
         pattern=r"CUDA driver version is insufficient|NVIDIA driver on your system is too old"
         r"|Driver/library version mismatch|unsupported display driver / cuda driver combination"
-        r"|no kernel image is available for execution",
+        r"|no kernel image is available for execution|forward compatibility was attempted",
         advice="The image's CUDA does not suit the node's driver or GPU. The run's artifacts "
         "have the versions, in nvidia-versions.txt.",
+    ),
+    Rule(
+        name="nvidia.nvlink_service",
+        pattern=r"system not yet initialized|CUDA_ERROR_SYSTEM_NOT_READY"
+        r"|MNNVL \(cliqueSize \d+\) is available but not",
+        kind="network",
+        advice="NVLink is not ready: the node's Fabric Manager is not running, or the job lacks "
+        "an IMEX channel. Tell whoever runs the cluster.",
     ),
     Rule(
         name="nvidia.too_many_workers",
@@ -78,7 +86,7 @@ _RULES = (
     Rule(
         name="nvidia.nccl_network",
         pattern=r"Bootstrap : no socket interface found|Failed to initialize any NET plugin"
-        r"|Error: network \w+ not found|ibv_modify_qp failed",
+        r"|Error: network [\w ]* not found|ibv_modify_qp failed",
         kind="network",
         advice="NCCL found no working network. Run with NCCL_DEBUG=INFO, and check "
         "NCCL_SOCKET_IFNAME and NCCL_IB_HCA.",
@@ -93,7 +101,8 @@ _RULES = (
     ),
     Rule(
         name="nvidia.nccl_timeout",
-        pattern=r"Watchdog caught collective operation timeout",
+        pattern=r"Watchdog caught collective operation timeout"
+        r"|Received a dump signal due to a collective timeout",
         kind="hang",
         echo=True,
         advice="A collective waited for a rank that never joined it. Set `hang_timeout` below "

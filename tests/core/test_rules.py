@@ -3,7 +3,7 @@ import re
 import pytest
 
 from core.planning_kit import plugin
-from trainctl import Rule, nvidia
+from trainctl import Backend, Machine, Rule, nvidia
 from trainctl.planning import rules
 
 RULES = (*nvidia.trainctl_diagnose(), *rules.trainctl_diagnose())
@@ -19,6 +19,13 @@ CAUSES = {
     "NCCL WARN Call to ibv_reg_mr_iova2 failed with error "
     "Cannot allocate memory": "nvidia.nccl_locked_memory",
     "NCCL WARN Bootstrap : no socket interface found": "nvidia.nccl_network",
+    "net.cc:626 NCCL WARN Error: network AWS Libfabric not found.": "nvidia.nccl_network",
+    "NCCL WARN Error: network  not found.": "nvidia.nccl_network",
+    "NCCL WARN Failed to CUDA calloc 536870912 bytes": "nvidia.out_of_memory",
+    "Error 804: forward compatibility was attempted on non supported HW": "nvidia.driver",
+    "Error 802: system not yet initialized": "nvidia.nvlink_service",
+    "MNNVL (cliqueSize 8) is available but not working on this system.": "nvidia.nvlink_service",
+    "pyhton: command not found": "core.missing_program",
     "check.fabric: found 0 of 4 rdma devices": "core.fabric",
     "RuntimeError: unable to write to file </torch_12_34_0>: No space left on device": "core.shm",
     "MemoryError": "core.host_memory",
@@ -34,6 +41,10 @@ CAUSES = {
 ECHOES = [
     "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [127.0.0.1]:4321",
     "RuntimeError: [pair.cc:525] Read error [10.0.0.2]:1234: Connection reset by peer",
+    "torch.distributed.DistNetworkError: Connection reset by peer",
+    "socketProgressOpt: Call to recv from 10.0.0.2<28601> failed : Connection reset by peer",
+    "[unbound_buffer.cc:78] Timed out waiting 1800000ms for recv operation to complete",
+    "[Rank 4] Received a dump signal due to a collective timeout from  rank 7 and we will try",
     "[c10d] recvValueWithTimeout failed on SocketImpl(fd=3, addr=[localhost]:34658)",
     "torch.distributed.DistNetworkError: Failed to recv, got 0 bytes.",
     "ncclRemoteError: A call failed possibly due to a network error or a remote process exiting",
@@ -46,6 +57,9 @@ HARMLESS = [
     "NCCL INFO NET/Plugin: Could not find: libnccl-net.so. Using internal network plugin.",
     "step 10 loss 2.3 memory 71 GiB",
     "ValueError: bad config",
+    "run.sh: line 2: numactl: command not found\nValueError: bad config",
+    "ConnectionResetError: [Errno 104] Connection reset by peer",
+    "ProtocolError('Connection aborted.', ConnectionResetError(104, 'Connection reset by peer'))",
 ]
 
 
@@ -79,3 +93,13 @@ def test_a_later_plugins_rules_are_tried_first(planner):
     plan = planner("run: t\nplugins: [s]", options={"gpus_per_node": 1}, plugins={"s": site})
     assert list(dict.fromkeys(rule.origin for rule in plan.rules)) == ["s", "nvidia", "core"]
     assert [rule.pattern for rule in plan.rules if rule.name == "core.disk_full"] == ["quota"]
+
+
+def test_a_clouds_rules_are_tried_before_those_that_its_machine_builds_on(planner):
+    cloud = plugin(
+        backends=[Backend(name="cloud", schedulers=("paper",), machines=("m",))],
+        machines=[Machine(name="m", plugins=("nvidia",))],
+        diagnose=[Rule(name="cloud.network", pattern="NET plugin")],
+    )
+    plan = planner(backend="cloud", plugins={"cloud": cloud})
+    assert list(dict.fromkeys(rule.origin for rule in plan.rules)) == ["cloud", "nvidia", "core"]

@@ -46,6 +46,8 @@ def plan(
     the command. `output_dir` is an earlier run's, to resume from. An `offline` plan contacts
     nothing and may hold placeholders, so it is for reading and not for submitting.
     """
+    if not isinstance(recipe, Recipe):
+        raise UsageError("plan takes a Recipe, from `load_recipe(PATH)` or `Recipe(KEYS)`")
     registry = registry or Registry()
     sources = gather(recipe, backend, target, options or {}, set or {}, registry)
     place = choose_place(sources, registry)
@@ -89,7 +91,7 @@ def plan(
     added = [item for item in resources if isinstance(item, Mount)]
     mounts, unbound = storage.all_mounts(settled, bound, added, offline=offline)
     if local and not offline:
-        storage.require_folders(bound, output.folder)
+        storage.require_folders(bound)
     origin = place.machine_plugin or contributions.CORE
     pieces = [attrs.evolve(piece, origin=origin) for piece in machine.pieces]
     pieces += [item for item in resources if isinstance(item, Piece)]
@@ -153,7 +155,10 @@ def _default_workers(machine: Machine) -> int:
 
 def _select(place: Place, machine: Machine, settled: Settled, registry: Registry) -> list[Hooks]:
     selected = {contributions.CORE: Hooks(contributions.CORE, review, python_steps, observe, rules)}
-    for name in (*place.plugins, *machine.plugins, place.machine_plugin):
+    names = [*place.plugins, place.machine_plugin]
+    # Before the machine's own plugin, which must have the last word even if it is the backend's.
+    own = names.index(place.machine_plugin)
+    for name in (*names[:own], *machine.plugins, *names[own:]):
         if name and name not in selected:
             selected[name] = registry.hooks(name)
     for name, node in zip(settled.job.plugins, settled.keys["plugins"].value, strict=True):

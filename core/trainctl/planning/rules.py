@@ -48,8 +48,17 @@ _RULES = (
         "or add its folder to `code.pythonpath`.",
     ),
     Rule(
+        name="core.missing_program",
+        # Only as the last line, since a script may try a program and go on without it.
+        pattern=r": command not found\Z",
+        advice="Check the program's name, and that the image or `activate` puts it on PATH. A "
+        "script of your own needs its interpreter, or `./`, in front.",
+    ),
+    Rule(
         name="core.peer_closed",
-        pattern=r"Connection (closed|reset) by (remote )?peer|gloo/transport/.*Broken pipe",
+        # A download that is reset is the rank's own failure, so the line must name a collective's.
+        pattern=r"Connection closed by (remote )?peer|gloo/transport/.*Broken pipe"
+        r"|(pair\.cc|c10d|NCCL|socketProgress|(Runtime|Dist\w+)Error).*Connection reset by peer",
         echo=True,
         advice=_ELSEWHERE,
     ),
@@ -61,6 +70,14 @@ _RULES = (
         r"|RendezvousConnectionError|RendezvousClosedError",
         echo=True,
         advice=_ELSEWHERE,
+    ),
+    Rule(
+        name="core.gloo_timeout",
+        pattern=r"Timed out waiting \d+ms for (recv|send) operation",
+        kind="hang",
+        echo=True,
+        advice="A collective waited for a rank that never joined it. Set `hang_timeout` below "
+        "the collectives' timeout, and trainctl will name that rank.",
     ),
     Rule(
         name="core.remote_error",

@@ -95,9 +95,9 @@ def _source(mount: Mount) -> tuple[str | None, ...]:
     return mount.path, mount.claim, mount.bucket
 
 
-def require_folders(mounts: Iterable[Mount], output_dir: str) -> None:
+def require_folders(mounts: Iterable[Mount]) -> None:
     for mount in mounts:
-        if mount.path and not os.path.exists(mount.path) and not _under(output_dir, mount.path):
+        if mount.path and not os.path.exists(mount.path):
             raise UsageError(f"{mount.origin}: the mount {mount.name!r}: no folder {mount.path}")
 
 
