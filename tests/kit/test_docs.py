@@ -151,3 +151,10 @@ def test_generated_tables_are_current():
     command = [sys.executable, ROOT / "docs/generate.py", "--check"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_manual_lists_the_variables_that_a_job_gets(sandbox):
+    sandbox.recipe(setup=["env"], run=["env"], finalize=["env"])
+    seen = set(re.findall(r"\] (TRAINCTL_\w+)=", sandbox.cli("run", code=0).stdout))
+    listed = set(re.findall(r"`(TRAINCTL_\w+)`", (ROOT / "docs/recipes.md").read_text()))
+    assert seen - sandbox.env.keys() == listed - {"TRAINCTL_LAUNCH"}
