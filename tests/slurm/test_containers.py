@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from trainctl.testing.conformance import AWAIT_GO, READY, assert_nothing_left, printed
+from trainctl.testing.conformance import AWAIT_GO, FOREVER, READY, assert_nothing_left, printed
 
 pytestmark = pytest.mark.cluster
 
@@ -42,7 +42,10 @@ def test_apptainer_runs_the_job_in_the_image(harness, tmp_path):
     data.mkdir()
     (data / "shard").write_text("mounted\n")
     harness.target["mounts"] = {"data": {"path": str(data), "at": "/data", "read_only": True}}
-    harness.configure(container_args=["--no-privs"], mounts=[str(harness.shared)])
+    # The read-only folder holds `workdir` and the output folder, which must stay writable.
+    harness.target["output_root"] = str(harness.sandbox.root / "runs")
+    mounts = [str(harness.shared), f"{harness.sandbox.root}:ro"]
+    harness.configure(container_args=["--no-privs"], mounts=mounts)
     script = f"cat /etc/image /data/shard; touch /data/x 2>/dev/null || echo read-only; {SAVES}"
     image = build_image(harness.lab, tmp_path)
     harness.sandbox.recipe(nodes=2, image=image, mounts=["data"], run=script, requeues=0)
@@ -86,6 +89,18 @@ def test_docker_is_told_of_the_jobs_end(harness):
     assert {"--network=host", f"--volume={harness.workdir}:{harness.workdir}"} <= set(started)
 
 
+def test_docker_does_not_outlive_a_step_that_slurm_kills(harness):
+    harness.fake_docker()
+    harness.configure(container="docker")
+    script = f"trap '' TERM; {READY}; {FOREVER}"
+    harness.sandbox.recipe(image="train:1", run=script, stop={"grace": "1h"}, requeues=0)
+    run_id = harness.submit()
+    harness.await_files("ready0")
+    harness.lab.slurm("scancel", "--signal=KILL", f"{harness.job_id(run_id)}.0")
+    assert harness.sandbox.wait()["state"] == "failed"
+    assert_nothing_left(harness, run_id)
+
+
 def test_pyxis_gets_the_image_and_the_folders_from_srun(harness):
     harness.fake_pyxis()
     harness.configure(container="pyxis", mounts=["/fsx:ro"])
@@ -97,7 +112,7 @@ def test_pyxis_gets_the_image_and_the_folders_from_srun(harness):
     started, entered, removed = harness.calls("srun")
     assert {
         "--container-image=registry.example#train:1",
-        f"--container-mounts={harness.workdir}:{harness.workdir},/fsx:/fsx:ro",
+        f"--container-mounts=/fsx:/fsx:ro,{harness.workdir}:{harness.workdir}",
         f"--container-name=trainctl-{run_id}",
     } <= set(started) & set(entered)
     assert removed[-1] == f"pyxis_trainctl-{run_id}"

@@ -1,6 +1,7 @@
 """Submitting, entering and cancelling jobs, and what goes wrong before they start."""
 
 import json
+import os
 import subprocess
 
 import pytest
@@ -87,8 +88,9 @@ def test_cancel_gives_more_grace_than_killwait_and_exec_enters_the_job(harness):
     eventually(lambda: harness.job_field(run_id, "State") == "CANCELLED", "Slurm to agree")
 
 
-def test_scancel_ends_the_run_for_good(harness):
-    harness.sandbox.recipe(nodes=2, run=f"{READY}; {FOREVER}")
+@pytest.mark.parametrize("requeues", [0, 3])
+def test_scancel_ends_the_run_for_good(harness, requeues):
+    harness.sandbox.recipe(nodes=2, run=f"{READY}; {FOREVER}", requeues=requeues)
     run_id = harness.submit()
     harness.await_files("ready0", "ready1")
     harness.lab.slurm("scancel", harness.job_id(run_id))
@@ -119,6 +121,18 @@ def test_a_refused_job_leaves_nothing(harness):
     stderr = harness.run("-o", "partition=nope", code=125).stderr
     assert "sbatch refused the job" in stderr and "nope" in stderr
     assert list((harness.workdir / "jobs").iterdir()) == []
+
+
+def test_another_users_workdir_is_refused_and_their_code_is_left_alone(harness):
+    harness.configure(sbatch_args=["--hold"])
+    harness.sandbox.recipe(run="true")
+    theirs = harness.submit()
+    blobs = list((harness.workdir / "blobs").iterdir())
+    for blob in blobs:
+        os.chown(blob, 4242, -1)
+    assert "holds another user's code" in harness.run(code=2).stderr
+    assert {blob.stat().st_uid for blob in blobs} == {4242}
+    assert list((harness.workdir / "jobs").iterdir()) == [harness.folder(theirs)]
 
 
 def test_a_job_whose_id_never_came_back_is_withdrawn(harness):

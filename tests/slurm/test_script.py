@@ -250,3 +250,26 @@ def test_docker_gets_only_the_gpus_of_the_job(commands):
     commands("docker", '[ "$1" != run ] || printf "%s\\n" "$@"')
     text = request({"container": "docker", "gpus_per_node": 2}, image="a/b:1").text
     assert '--gpus="device=4,5"' in start_agent(text, SLURM_STEP_GPUS="4,5")
+
+
+@pytest.mark.parametrize(
+    ("mounts", "output", "on_node", "binds"),
+    [
+        ([], "/runs/a", "/runs/a", "/fsx/w:/fsx/w,/runs/a:/runs/a"),
+        (["/nfs/me:/runs"], "/runs/a", "/nfs/me/a", "/fsx/w:/fsx/w,/nfs/me:/runs"),
+        (["/fsx:ro"], "/fsx/a", "/fsx/a", "/fsx:/fsx:ro,/fsx/a:/fsx/a,/fsx/w:/fsx/w"),
+    ],
+)
+def test_a_container_can_write_to_its_folders(commands, mounts, output, on_node, binds):
+    text = request({"workdir": "/fsx/w", "mounts": mounts}, image="/a.sqsh", output_dir=output).text
+    assert f" --container-mounts={binds} " in text
+    assert f"\nmkdir -p {on_node} " in text
+
+
+def test_doctor_counts_one_partitions_nodes_and_tries_the_modules(commands):
+    commands("sacct", "exit 1")
+    commands("module", 'echo "no module $2" >&2; exit 1')
+    plan = planned({"partition": "cpu,spot", "modules": ["cuda/99"]}, nodes=10)
+    found = {finding.name: finding for finding in SlurmScheduler().doctor(plan)}
+    assert (found["nodes"].level, found["nodes"].detail[:5]) == ("error", "9 fit")
+    assert "no module cuda/99" in found["modules"].detail

@@ -54,6 +54,20 @@ def test_without_accounting_the_log_has_slurms_last_word(observe, words, kind):
     assert (seen.failure and seen.failure.kind, seen.cancelled) == (kind, kind is None)
 
 
+def test_a_job_that_is_still_completing_ended_as_its_log_says(observe, sandbox):
+    sandbox.write("ended", "0 125\n")
+    assert observe(
+        'echo "7|COMPLETING|0|None|$HERE"', log=STARTED + ENDED_BY_SLURM.format("")
+    ).cancelled
+
+
+def test_a_job_whose_folder_is_gone_says_so(observe, sandbox, monkeypatch):
+    observe(UNKNOWN_JOB)
+    monkeypatch.chdir(sandbox.write("ended", "a file of the user's\n").parent)
+    gone = {"ssh": None, "ssh_args": [], "folder": f"{sandbox.root}/gone", "job": "7"}
+    assert "/gone, which this machine cannot read" in SlurmScheduler().observe(gone).failure.message
+
+
 def test_a_requeued_job_has_not_ended_whatever_accounting_says(observe):
     seen = observe('echo "7|PENDING|1|BeginTime|$HERE"', 'echo "NODE_FAIL|$HERE"')
     assert (seen.state, seen.reason, seen.requeues) == ("pending", "BeginTime (Slurm job 7)", 1)

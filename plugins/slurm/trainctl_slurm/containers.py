@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 import attrs
 
@@ -20,6 +22,17 @@ class Container:
     """Of srun for pyxis, else of the runtime's own command."""
     device_globs: tuple[str, ...] = ()
     """Matched on each node, for Docker."""
+    output_on_node: str = ""
+    """The output folder as the node sees it, which must exist before it is mounted."""
+
+
+class _Bind(NamedTuple):
+    source: str
+    target: str
+    read_only: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.source}:{self.target}{':ro' if self.read_only else ''}"
 
 
 def runtime_of(image: str | None, options: SlurmOptions) -> str:
@@ -42,6 +55,8 @@ def container_of(plan: Plan, workdir: str, chdir: str | None, *, gpus: bool) -> 
     if runtime == "none" or plan.job.image is None:
         return Container(runtime="none", name=name)
     image, binds = _image(plan.job.image, runtime), _binds(plan, workdir)
+    output = _through(binds, plan.output_dir).source
+    container = Container(runtime=runtime, name=name, image=image, output_on_node=output)
 
     if runtime == "pyxis":
         if options.container_args:
@@ -49,12 +64,12 @@ def container_of(plan: Plan, workdir: str, chdir: str | None, *, gpus: bool) -> 
         flags = [
             f"--container-image={image}",
             f"--container-name={name}",
-            f"--container-mounts={','.join(binds)}",
+            f"--container-mounts={','.join(map(str, binds))}",
             "--container-writable",
             "--no-container-mount-home",  # its ~/.local would hide the image's packages
             *([f"--container-workdir={chdir}"] if chdir else []),
         ]
-        return Container(runtime=runtime, name=name, image=image, arguments=tuple(flags))
+        return attrs.evolve(container, arguments=tuple(flags))
     if runtime == "apptainer":
         flags = [
             *(["--nv"] if gpus else []),
@@ -62,7 +77,7 @@ def container_of(plan: Plan, workdir: str, chdir: str | None, *, gpus: bool) -> 
             *([f"--pwd={chdir}"] if chdir else []),
             *options.container_args,
         ]
-        return Container(runtime=runtime, name=name, image=image, arguments=tuple(flags))
+        return attrs.evolve(container, arguments=tuple(flags))
 
     flags = [
         *("--network=host", "--ipc=host", "--uts=host"),
@@ -75,9 +90,7 @@ def container_of(plan: Plan, workdir: str, chdir: str | None, *, gpus: bool) -> 
     ]
     devices = (None if gpus else plan.machine.accelerators, plan.machine.fabric)
     globs = tuple(kind.files for kind in devices if kind and kind.count and kind.files)
-    return Container(
-        runtime=runtime, name=name, image=image, arguments=tuple(flags), device_globs=globs
-    )
+    return attrs.evolve(container, arguments=tuple(flags), device_globs=globs)
 
 
 def _check_mounts(plan: Plan, runtime: str) -> None:
@@ -106,20 +119,31 @@ def _image(image: str, runtime: str) -> str:
     return image
 
 
-def _binds(plan: Plan, workdir: str) -> list[str]:
-    folders = [(workdir, workdir, False)]
-    folders += [(str(mount.path), mount.location, mount.read_only) for mount in plan.mounts]
+def _binds(plan: Plan, workdir: str) -> list[_Bind]:
+    options = plan.options.of(SlurmOptions)
+    binds = [_Bind(workdir, workdir)]
+    binds += [_Bind(str(mount.path), mount.location, mount.read_only) for mount in plan.mounts]
     extra = [bind for piece in plan.pieces_of(SlurmPiece) for bind in piece.mounts]
-    for bind in (*extra, *plan.options.of(SlurmOptions).mounts):
-        source, _, target = re.sub(":r[ow]$", "", bind).partition(":")
-        folders.append((source, target or source, bind.endswith(":ro")))
-    for folder in (plan.output_dir, plan.options.of(SlurmOptions).node_workdir):
-        if folder and not any(PurePosixPath(folder).is_relative_to(at) for _, at, _ in folders):
-            folders.append((folder, folder, False))
+    for text in (*extra, *options.mounts):
+        source, _, target = re.sub(":r[ow]$", "", text).partition(":")
+        binds.append(_Bind(source, target or source, text.endswith(":ro")))
+    for folder in filter(None, (plan.output_dir, options.node_workdir)):
+        if (bind := _through(binds, folder)).read_only:
+            binds.append(bind._replace(read_only=False))
 
-    binds = {}
-    for source, target, read_only in folders:
-        if re.search("[:,]", source + target):
-            raise UsageError(f"a container cannot be given {source}: its path has a : or a comma")
-        binds[target] = f"{source}:{target}{':ro' if read_only else ''}"
-    return list(binds.values())
+    for bind in binds:
+        if re.search("[:,]", bind.source + bind.target):
+            raise UsageError(
+                f"a container cannot be given {bind.source}: its path has a : or a comma"
+            )
+    # Parents first, or one would hide the folders that are mounted inside it.
+    return sorted({bind.target: bind for bind in binds}.values(), key=lambda bind: bind.target)
+
+
+def _through(binds: Sequence[_Bind], folder: str) -> _Bind:
+    """A container's folder as `binds` give it. One that they leave out counts as read-only."""
+    path = PurePosixPath(folder)
+    holders = [bind for bind in reversed(binds) if path.is_relative_to(bind.target)]
+    holder = max(holders, key=lambda bind: len(bind.target), default=_Bind("/", "/", True))
+    source = holder.source / path.relative_to(holder.target)
+    return _Bind(str(source), folder, holder.read_only)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from shlex import quote
 
-from trainctl import Finding, Plan
+from trainctl import Finding, Plan, render_template
 from trainctl_slurm.allocation import gpus_to_request
 from trainctl_slurm.cluster import Cluster, partition_of
 from trainctl_slurm.containers import runtime_of
@@ -27,6 +28,8 @@ def examine(host: Host, plan: Plan) -> Iterator[Finding]:
     yield _workdir(host, cluster.workdir)
     yield from _nodes(plan, cluster, options)
     yield from _container(host, plan, options)
+    if options.modules:
+        yield _modules(host, plan, options)
     for mount in plan.mounts:
         yield _exists(host, f"mount {mount.name}", str(mount.path))
     if host.run("sacct --noheader --allocations --starttime=now").code:
@@ -68,13 +71,21 @@ def _nodes(plan: Plan, cluster: Cluster, options: SlurmOptions) -> Iterator[Find
         yield Finding("partition", "ok", names)
 
     gpus, cpus = gpus_to_request(plan, cluster), options.cpus_per_node or 1
-    count = sum(
-        group.count
-        for group in cluster.groups
-        if group.gpus_of(options.gpu_type) >= gpus and group.cpus >= cpus
-    )
-    detail = f"{count} have at least {gpus} GPUs and {cpus} CPUs; the job needs {plan.job.nodes}"
+    fitting: Counter[str] = Counter()  # by partition, as a job runs in only one
+    for group in cluster.groups:
+        if group.up and group.gpus_of(options.gpu_type) >= gpus and group.cpus >= cpus:
+            fitting[group.partition] += group.count
+    count = max(fitting.values(), default=0)
+    detail = f"{count} fit (GPUs: {gpus}, CPUs: {cpus}), and the job needs {plan.job.nodes}"
     yield Finding("nodes", "ok" if count >= plan.job.nodes else "error", detail)
+
+
+def _modules(host: Host, plan: Plan, options: SlurmOptions) -> Finding:
+    load = render_template(__package__, "modules.sh.j2", options=options)
+    reply = host.run(f"{exports(plan)}give_up() {{ exit 1; }}\n{load}")
+    if reply.code:
+        return Finding("modules", "warning", f"{host.name} cannot load them: {reply.error}")
+    return Finding("modules", "ok", ", ".join(options.modules))
 
 
 def _container(host: Host, plan: Plan, options: SlurmOptions) -> Iterator[Finding]:

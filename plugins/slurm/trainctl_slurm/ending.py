@@ -62,7 +62,7 @@ def state_in_log(log: str, allocation: int) -> str:
 def explain(
     job: SlurmJob, state: JobState, allocation: int, log: str | None, events: Sequence[Event]
 ) -> Failure | None:
-    """`events` are those of the last allocation. `log` is None if the job wrote none."""
+    """`events` are those of the last allocation. `log` is None if it cannot be read."""
     text = _section(log or "", allocation)
     verdicts = {event["node"]: event for event in events if event["type"] == "verdict"}
     if any(verdict["state"] == "succeeded" and verdict["agreed"] for verdict in verdicts.values()):
@@ -81,10 +81,10 @@ def explain(
     if state.name in _BY_STATE:
         return Failure(**_BY_STATE[state.name], evidence=evidence)
     if log is None:
-        if state.name == "FAILED":
-            return _unseen_workdir(job, "the job's first node", None)
-        message = f"Slurm does not know the job, and there is no log in {job.folder}"
-        return Failure(kind="unknown", message=message)
+        message = f"the job's result is in {job.folder}, which {job.host.name} cannot read"
+        return Failure(kind="unknown", message=message, evidence=f"Slurm's state: {state.name}")
+    if not log and state.name == "FAILED":
+        return _unseen_workdir(job, "the job's first node", None)
     started = {event["node"] for event in events}
     for host, task, how in _TASK_ENDED.findall(text):
         if (node := int(task)) not in started and how.startswith("Exited"):

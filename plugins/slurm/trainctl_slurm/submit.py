@@ -10,13 +10,13 @@ from collections.abc import Mapping, Sequence
 from shlex import join, quote
 from typing import IO
 
-from trainctl import Blob, Plan, Progress, Ref, Request, TrainctlError, UnreachableError
+from trainctl import Blob, Plan, Progress, Ref, Request, TrainctlError, UnreachableError, UsageError
 from trainctl_slurm.host import Host
 from trainctl_slurm.job import SlurmJob
 from trainctl_slurm.options import SlurmOptions
 
 # They exist from the start and are written in place, as NFS remembers that a file was missing.
-_SIGNAL_FILES = ("stop", "verdict", "cancelled", "ended")
+_SIGNAL_FILES = ("stop", "verdict", "cancelled", "ended", "job-id", "slurm.log")
 
 
 def submit(
@@ -31,8 +31,13 @@ def submit(
         "run.json": json.dumps(plan.info.to_json()),
         **dict.fromkeys(_SIGNAL_FILES, ""),
     }
-    missing = _prepare(host, plan, folder)
+    host.check(
+        f"mkdir -p {quote(plan.site.storage or '')}/{{blobs,jobs}}\n"
+        f"mkdir -m 700 {quote(folder)} {quote(folder)}/spool",
+        "write to `workdir`",
+    )
     try:
+        missing = _missing_blobs(host, plan, folder)
         host.send(
             f"cd {quote(folder)} && tar -xmf - --no-same-owner",
             lambda stream: _write_archive(stream, files, missing, progress),
@@ -44,20 +49,22 @@ def submit(
         raise
 
 
-def _prepare(host: Host, plan: Plan, folder: str) -> list[Blob]:
-    """Make the job's folder, and give the blobs that `workdir` lacks."""
+def _missing_blobs(host: Host, plan: Plan, folder: str) -> list[Blob]:
     blobs = {blob.digest: blob for blob in plan.blobs}
-    workdir = plan.site.storage or ""
     # `touch` keeps a scratch file system's purge away from what is still used.
     reply = host.check(
-        f"mkdir -p {quote(workdir)}/{{blobs,jobs}}\n"
-        f"mkdir -m 700 {quote(folder)} {quote(folder)}/spool\n"
-        f"cd {quote(workdir)}/blobs\n"
+        f"cd {quote(folder)}/../../blobs\n"
         f"touch -c {join(blobs)} || :\n"
-        f"find {join(blobs)} -readable -printf '%f %s\\n' || :",
-        "write to `workdir`",
+        f"find {join(blobs)} -uid \"$(stat -c %u {quote(folder)})\" -printf '%f %s\\n' "
+        "-o -printf 'foreign\\n' || :",
+        "read `workdir`",
     )
     present = set(reply.text.splitlines())
+    if "foreign" in present:  # To replace them would break that user's queued jobs.
+        raise UsageError(
+            f"the `workdir` {plan.site.storage} holds another user's code; "
+            "give each user their own, as in /fsx/$USER/trainctl"
+        )
     return [blob for blob in blobs.values() if f"{blob.digest} {blob.size}" not in present]
 
 

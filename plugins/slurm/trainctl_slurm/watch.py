@@ -20,7 +20,7 @@ _LOG_TAIL = 1 << 18
 class _Marks:
     """What the batch script and `cancel` have written."""
 
-    log_size: int | None
+    log_size: str
     cancelled: bool
     ended_allocation: int | None
 
@@ -55,13 +55,13 @@ class Watcher:
 
     def _read_marks(self) -> _Marks:
         reply = self._job.host.run(
-            f"cd {quote(self._job.folder)}\n"
+            f"cd {quote(self._job.folder)} || exit\n"
             "read -r cancelled <cancelled; read -r ended _ <ended; read -r job <job-id\n"
             'echo "$(wc -c <slurm.log)|$cancelled|$ended|$job"'
         )
-        size, cancelled, ended, job = reply.text.strip().split("|")
+        size, cancelled, ended, job = (reply.text.strip() or "|||").split("|")
         self._job.id = self._job.id or job or None
-        return _Marks(int(size) if size else None, bool(cancelled), int(ended) if ended else None)
+        return _Marks(size, bool(cancelled), int(ended) if ended else None)
 
     def _ask_if_due(self, marks: _Marks) -> JobState:
         """The longer nothing has happened, the less often the controller is asked."""
@@ -77,7 +77,7 @@ class Watcher:
         # Opening a file makes NFS forget the size that it has cached. The secrets are still
         # there if Slurm ended the job before its script could.
         reply = self._job.host.run(
-            f"cd {quote(self._job.folder)} || exit 100\n"
+            f"cd {quote(self._job.folder)} || exit\n"
             "rm -f secrets.json\n"
             'for file in spool/*; do : <"$file"; done\n'
             f"tail -c {_LOG_TAIL} slurm.log"
@@ -87,7 +87,7 @@ class Watcher:
         requeues = marks.ended_allocation
         if requeues is None:
             requeues = max(state.requeues, last_allocation(log or ""))
-        if state.name == "FORGOTTEN" and log:
+        if log and (state.name == "FORGOTTEN" or not state.ended):  # or is still COMPLETING
             state = JobState(state_in_log(log, requeues))
         if marks.cancelled:
             state = JobState("CANCELLED")
