@@ -182,6 +182,7 @@ def test_a_graph_that_another_job_is_compiling_is_waited_for(submit, rig):
         ({}, {"EXIT_EXTRACT_0": "42"}, 42, "exited with 42 while its graphs were extracted"),
         ({"precompile": "only"}, {"GRAPHS": "lost"}, 1, "1 of 1 graphs were left uncompiled"),
         ({}, {"GRAPHS": "killer"}, 1, "a compile process died"),
+        ({}, {"GRAPHS": "fatal"}, 1, "a compile process died"),
     ],
 )
 def test_faults_that_the_tool_hides_fail_the_run(submit, rig, options, env, code, words):
@@ -189,6 +190,19 @@ def test_faults_that_the_tool_hides_fail_the_run(submit, rig, options, env, code
     assert failure.exit_code == code
     assert words in failure.evidence + failure.advice
     assert not rig.records("train")
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"NEURON_CC_FLAGS": "--cache_dir=./compiled"},
+        {CACHE: {"expand": "${TRAINCTL_OUTPUT_DIR}/compiled"}},
+        {CACHE: {"expand": "${TRAINCTL_CODE_DIR}/compiled"}},
+    ],
+)
+def test_nothing_is_compiled_into_a_folder_that_extraction_throws_away(submit, rig, env):
+    assert "which extraction throws away" in failure_of(submit(env=env, nodes=1)).evidence
+    assert not rig.records("extract")
 
 
 def test_training_starts_when_the_cache_is_better_than_the_tools_exit_code(submit, rig):
@@ -225,6 +239,26 @@ def test_cancel_reaches_the_workers_inside_the_tool(submit, rig):
 def test_where_the_cache_lies(sandbox, options, keys, cache):
     sandbox.target("site", {"mounts": {"fsx": {"claim": "fsx"}}})
     assert variables(planned(options=options, target="site", **keys))[CACHE] == cache
+
+
+DOCKER = {"scheduler": "slurm", "container": "docker"}
+
+
+@pytest.mark.parametrize(
+    ("options", "env", "warned"),
+    [
+        ({"compile_cache": "/cache"}, {}, True),
+        ({}, {"NEURON_CC_FLAGS": "-O1 --cache_dir /cache"}, True),
+        (DOCKER, {CACHE: "/cache"}, True),
+        ({"compile_cache": "/mnt/data/cache"}, {}, False),
+        ({**DOCKER, "mounts": ["/nfs:/cache:rw"]}, {CACHE: "/cache/a"}, False),
+        ({**DOCKER, "container": "none"}, {CACHE: "/cache"}, False),
+    ],
+)
+def test_a_cache_that_would_go_with_the_container_is_warned_of(sandbox, options, env, warned):
+    sandbox.target("site", {"mounts": {"data": {"path": "/mnt/data"}}})
+    plan = planned(options=options, target="site", env=env, image="a:1", mounts=["data"])
+    assert ("would go with the container" in " ".join(plan.warnings)) == warned
 
 
 def test_a_command_that_spells_out_the_output_folder_is_warned_of_garbage():

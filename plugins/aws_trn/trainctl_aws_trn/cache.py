@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import posixpath
+import re
 from collections.abc import Iterator
+from pathlib import PurePosixPath
 
 from trainctl import Context, EnvVar, Mount, Problem, Step
 from trainctl_aws_trn.neuron import user_value
@@ -23,6 +25,12 @@ def problems(ctx: Context) -> Iterator[Problem]:
             "nothing that is compiled will outlast the job or reach its other nodes; "
             "set the option compile_cache to shared storage or s3://BUCKET/PREFIX",
             "error" if options.precompile == "only" else "warning",
+        )
+    if (place := _chosen_place(ctx)) and _goes_with_container(ctx, place):
+        yield Problem(
+            f"the compile cache {place} is in none of the job's mounts, so it would go with the "
+            "container; set the option compile_cache to MOUNT/FOLDER or s3://BUCKET/PREFIX",
+            "warning",  # A pod patch or the site may mount it.
         )
 
 
@@ -44,6 +52,26 @@ def _set_in_env(ctx: Context) -> str | None:
     if "--cache_dir" in (user_value(ctx, "NEURON_CC_FLAGS") or ""):
         return "--cache_dir in NEURON_CC_FLAGS"
     return _VARIABLE if _VARIABLE in ctx.job.env else None
+
+
+def _chosen_place(ctx: Context) -> str | None:
+    """Where the user has put the cache, if that is known before the job runs."""
+    if chosen := ctx.options.of(TrainiumOptions).compile_cache:
+        return _resolve(ctx, chosen)
+    flag = re.search(r"--cache_dir[= ] *(\S+)", user_value(ctx, "NEURON_CC_FLAGS") or "")
+    return flag[1] if flag else user_value(ctx, _VARIABLE)
+
+
+def _goes_with_container(ctx: Context, place: str) -> bool:
+    in_container = (
+        ctx.job.image and ctx.family != "local" and ctx.options.get("container") != "none"
+    )
+    if not in_container or not place.startswith("/"):
+        return False
+    folders = [ctx.site.storage, *(mount.location for mount in ctx.mounts)]
+    for bind in ctx.options.get("mounts") or ():  # Slurm's SOURCE[:TARGET][:ro]
+        folders.append(re.findall("/[^:]*", bind)[-1])
+    return not any(folder and PurePosixPath(place).is_relative_to(folder) for folder in folders)
 
 
 def _choice_problems(ctx: Context, chosen: str) -> Iterator[Problem]:

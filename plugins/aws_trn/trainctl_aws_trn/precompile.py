@@ -62,6 +62,7 @@ def steps(ctx: Context) -> Iterator[Step]:
         "precompile",
         state=_STATE,
         output_dir=ctx.output_dir.rstrip("/"),
+        ships_code=ctx.job.code is not None,
         args=options.precompile_args or (),
         env=[f"{name}={value}" for name, value in options.precompile_env.items()],
         flags=["--num_parallel", options.precompile_jobs] if options.precompile_jobs else [],

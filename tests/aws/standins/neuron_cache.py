@@ -1,8 +1,9 @@
 """Stands in for the compile cache of libneuronxla, as workers and the tool use it.
 
 A graph's name chooses a fault: `bad` fails to compile, `killer` kills its compile process and
-leaves the lock, `lost` is passed over, `noisy` compiles but is counted as failed, and `slow` takes
-until the file $SHARED/go exists. `s3://BUCKET` is the folder $SHARED/s3/BUCKET.
+leaves the lock, `fatal` does so to the whole tool, `lost` is passed over, `noisy` compiles but is
+counted as failed, and `slow` takes until the file $SHARED/go exists. `s3://BUCKET` is the folder
+$SHARED/s3/BUCKET.
 """
 
 import hashlib
@@ -49,6 +50,8 @@ def compile_graph(url):
         lock.touch(exist_ok=False)
     except FileExistsError:
         return None
+    if name == "fatal":
+        os._exit(137)
     if name == "killer":
         raise ChildProcessError("A process in the process pool was terminated abruptly")
     try:
