@@ -12,7 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import pluggy
 
 from trainctl import hookspecs
-from trainctl.config.keys import keys_of
+from trainctl.config.keys import check_types, keys_of
 from trainctl.entry_points import EntryPoint, entry_points
 from trainctl.errors import TrainctlError, UsageError, unknown
 from trainctl.model.machine import Backend, Machine
@@ -121,9 +121,8 @@ class Plugin:
                 hooks = Hooks(self.name, _imported(self.entry) if self.entry else self._source)
                 found = [hooks.call(hook, (kind,)) for kind, hook in _REGISTERED_BY.items()]
                 registered = [item for items in found for item in items]
-                for item in registered:
-                    if item.options and not self.is_built_in:
-                        keys_of(item.options)  # A faulty class then breaks its own plugin alone.
+                for item in () if self.is_built_in else registered:
+                    _check_registered(item)
                 self.registered = registered
                 self.hooks = hooks
             except TrainctlError as error:
@@ -131,6 +130,23 @@ class Plugin:
             except (Exception, SystemExit) as error:
                 self.error = _describe(error)
         return self
+
+
+def _check_registered(item: Backend | Scheduler | Machine) -> None:
+    """Every run looks through these, so a faulty one must break its own plugin alone."""
+    kind = type(item).__name__
+    if isinstance(item, Scheduler):
+        if not all(isinstance(getattr(item, key, None), str) for key in ("name", "family")):
+            raise TypeError(f"{kind} must set `name` and `family`")
+    else:
+        try:
+            check_types(item)
+        except TypeError as error:
+            raise TypeError(f"the {kind} {item.name!r}: {error}") from None
+    if isinstance(item, Backend) and not item.schedulers:
+        raise TypeError(f"the Backend {item.name!r} names no scheduler")
+    if item.options:
+        keys_of(item.options)
 
 
 class Found(Generic[T]):

@@ -29,6 +29,16 @@ from trainctl import Step, hookimpl
 def trainctl_install_dependencies(ctx):
     return [Step(name="acme.mirror", run="true")]
 """
+NAMELESS = """
+from trainctl import Scheduler, hookimpl
+
+class Mine(Scheduler):
+    site = render = submit = observe = logs = cancel = None
+
+@hookimpl
+def trainctl_schedulers():
+    return [Mine()]
+"""
 
 
 @pytest.fixture
@@ -61,7 +71,10 @@ def test_installing_a_plugin_changes_no_job_that_does_not_select_it(planner, ins
     assert (step.name, step.origin) == ("acme.mirror", "acme")
 
 
-@pytest.mark.parametrize("source", ["import not_there", "def (", "raise SystemExit('no')"])
+@pytest.mark.parametrize(
+    "source",
+    ["import not_there", "def (", "raise SystemExit('no')", pytest.param(NAMELESS, id="nameless")],
+)
 def test_a_broken_plugin_stops_only_the_runs_that_need_it(planner, install, source):
     install("acme_broken", "acme", source)
     assert planner().plugins == ("core", "paper")
@@ -99,6 +112,9 @@ def test_a_clash_of_names_names_both_sides(planner, name):
     [
         ({"trainctl_complie": hookimpl(lambda ctx: [])}, "did you mean 'trainctl_compile'?"),
         (vars(plugin(machines=[Machine(name="m", options=dict)])), "not an attrs"),
+        (vars(plugin(machines=[Machine(name="m", accelerators=4)])), "'m': its accelerators must"),
+        (vars(plugin(backends=[Backend(name="b", schedulers="job")])), "its schedulers must"),
+        (vars(plugin(backends=[Backend(name="b", schedulers=())])), "names no scheduler"),
         ({"trainctl_compile": lambda ctx: []}, "lacks the decorator"),
         ({"trainctl_compile": hookimpl(lambda context: [])}, "context"),
     ],
@@ -114,9 +130,13 @@ def test_a_faulty_plugin_is_refused_as_it_loads(hooks, expected):
     [
         ({"compile": ["make"]}, "must return a list of Step, but gave 'make'"),
         ({"compile": [Step(run="make")]}, "gave a bad Step"),
-        ({"compile": [Step(name="a", run="make", scope="all")]}, "scope of a"),
+        ({"compile": [Step(name="a", run="make", scope="all")]}, "scope must be one of ('node', "),
         ({"environment": {"A": "b"}}, "must return a list of EnvVar"),
-        ({"environment": [EnvVar("A", 1)]}, "the value of A must be a str"),
+        ({"environment": [EnvVar("A", 1)]}, "its value must be str, not 1"),
+        ({"environment": [EnvVar("A", "b", "prefix")]}, "its mode must be one of"),
+        ({"compile": [Step(name="a", run="make", timeout="5m")]}, "its timeout must be"),
+        ({"compile": [Step(name="a", run="make", outputs="a.so")]}, "its outputs must be tuple"),
+        ({"diagnose": [Rule(name="a", pattern="a", kind="storage")]}, "its kind must be one of"),
         ({"diagnose": [Rule(name="a", pattern="(")]}, "gave a bad Rule"),
         ({"compile": lambda ctx: (1 / 0 for _ in "a")}, "failed in trainctl_compile: ZeroDivision"),
     ],

@@ -27,8 +27,13 @@ class Key(NamedTuple):
 
 
 @functools.cache
+def _hints(declared_by: Any) -> Mapping[str, Any]:
+    return typing.get_type_hints(declared_by)
+
+
+@functools.cache
 def keys_of(declared_by: Any) -> Mapping[str, Key]:
-    hints = typing.get_type_hints(declared_by)
+    hints = _hints(declared_by)
     return {
         field.name: Key(
             field.name,
@@ -69,6 +74,30 @@ def is_list(kind: Any) -> bool:
 
 def is_map(kind: Any) -> bool:
     return typing.get_origin(kind) in (Mapping, dict)
+
+
+def check_types(instance: Any) -> None:
+    """Raise TypeError for a value that a plugin made, and that would fail far from its cause."""
+    kind: Any = type(instance)
+    hints = _hints(kind)
+    for name, value in attrs.asdict(instance, recurse=False).items():
+        if not _fits(value, hints[name]):
+            declared = attrs.fields_dict(kind)[name].type
+            literal = typing.get_origin(branches(hints[name])[0]) is typing.Literal
+            wanted = f"one of {typing.get_args(branches(hints[name])[0])}" if literal else declared
+            raise TypeError(f"its {name} must be {wanted}, not {value!r:.80}")
+
+
+def _fits(value: Any, kind: Any) -> bool:
+    origin, members = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        return any(_fits(value, member) for member in members)
+    if origin is typing.Literal:
+        return value in members
+    if is_list(kind):
+        return isinstance(value, tuple | list) and all(_fits(item, members[0]) for item in value)
+    kind = origin or getattr(kind, "__supertype__", kind)
+    return kind is Any or isinstance(value, (int, float) if kind is float else kind)
 
 
 def item_of(kind: Any) -> Any:

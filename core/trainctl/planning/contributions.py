@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import attrs
 
+from trainctl.config.keys import check_types
 from trainctl.config.layers import Settled
 from trainctl.errors import TrainctlError, UsageError
 from trainctl.model.fields import item_name, variable_name
-from trainctl.model.items import EnvVar, Label, Mount, Problem, Rule, Step, Wrapper
+from trainctl.model.items import EnvVar, Label, Mount, Piece, Problem, Rule, Step, Wrapper
 from trainctl.model.job import EnvEdit
 from trainctl.model.plan import PHASES, Context
 from trainctl.planning import checks, python_steps
@@ -41,7 +42,8 @@ def ask(plugins: Sequence[Hooks], hook: str, ctx: Context, *kinds: type) -> list
     for plugin in plugins:
         for item in plugin.call(f"trainctl_{hook}", kinds, ctx=ctx):
             try:
-                _check(item, trusted=plugin.name == CORE)
+                if plugin.name != CORE:
+                    _check(item)
             except (ValueError, TypeError, re.error) as error:
                 raise TrainctlError(
                     f"plugin {plugin.name!r}: trainctl_{hook} gave a bad {type(item).__name__}: "
@@ -51,17 +53,14 @@ def ask(plugins: Sequence[Hooks], hook: str, ctx: Context, *kinds: type) -> list
     return items
 
 
-def _check(item: Any, *, trusted: bool) -> None:
+def _check(item: Any) -> None:
+    if not isinstance(item, Piece):
+        check_types(item)
     if isinstance(item, Step | Wrapper | Mount):
         item_name(item.name)
     if isinstance(item, EnvVar):
         variable_name(item.name)
-    for field in ("value", "run") if isinstance(item, EnvVar | Label | Step | Wrapper) else ():
-        if not isinstance(getattr(item, field, ""), str):
-            raise ValueError(f"the {field} of {item.name} must be a str")
-    if isinstance(item, Step) and item.scope not in ("node", "once"):
-        raise ValueError(f"the scope of {item.name} must be 'node' or 'once'")
-    if isinstance(item, Rule) and not trusted:
+    if isinstance(item, Rule):
         re.compile(item.pattern)
 
 
