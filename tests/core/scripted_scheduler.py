@@ -87,6 +87,7 @@ class Scripted(trainctl.Scheduler):
         return trainctl.SpoolReader(Files(Cluster().folder), nodes)
 
     def cancel(self, ref, *, force):
+        Cluster().answer()
         (Cluster().folder / f"{ref['id']}.cancelled").touch()
 
     def doctor(self, plan):

@@ -95,3 +95,10 @@ def test_an_offline_plan_is_not_submitted(sandbox):
     plan = trainctl.plan(trainctl.Recipe({"run": "true"}), offline=True)
     with pytest.raises(trainctl.UsageError, match="offline"):
         trainctl.submit(plan)
+
+
+def test_a_step_that_was_left_out_is_named(sandbox):
+    with pytest.raises(trainctl.UsageError, match="load_recipe"):
+        trainctl.plan("trainctl.yaml")
+    with pytest.raises(trainctl.UsageError, match="takes a Plan"):
+        trainctl.submit(trainctl.Recipe({"run": "true"}))

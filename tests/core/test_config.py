@@ -117,12 +117,38 @@ def test_durations(text, seconds):
         ("run: t\ncode: nowhere", ":2: code: there is no folder"),
         ("run: t\ncode:\n  cwd: nowhere", ":3: code.cwd: there is no folder nowhere"),
         ("run: t\ncode: {ref: v1}", "has ref without git"),
-        ("run: t\nsecrets: {A: text}", "secrets.A: expected a map"),
+        ("run: t\ncode: https://git.example/a.git", "written as `{git: URL}`"),
+        ("run: t\nactivate: .venv", ":2: activate: expected a map (venv, conda)"),
+        ("run: t\nhang_timeout: off", "For none, write null"),
+        ("run: t\nmounts: [/data]", "bind a folder with `{NAME: PATH}`"),
+        ("command: t", "did you mean 'run'?"),
+        ("run: t\ngpus_per_node: 8", ":2: unknown key 'gpus_per_node'; write it under `options`"),
+        ("run: t\noptions: {partition: gpu}", "it is an option of "),
     ],
     ids=lambda value: value[:30],
 )
 def test_a_bad_recipe_is_refused_with_its_line_and_cause(planner, text, expected):
     assert expected in planner.error(text)
+
+
+@pytest.mark.parametrize("secrets", ["{A: hunter2}", "[A=hunter2]", "A=hunter2", "[A: hunter2]"])
+def test_a_secrets_value_is_refused_and_not_repeated(planner, secrets):
+    error = planner.error(f"run: t\nsecrets: {secrets}")
+    assert ":2: secrets: a secret's value is never written down" in error
+    assert "hunter2" not in error
+
+
+def test_a_program_in_place_of_a_recipe(sandbox):
+    with pytest.raises(UsageError, match="trainctl run -- python3 train"):
+        trainctl.load_recipe(sandbox.write("train.py", "if True: pass").name)
+
+
+def test_text_is_utf_8_in_any_locale(sandbox):
+    sandbox.env.update(LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    sandbox.write("trainctl.yaml", "env: {A: Zoë}\nrun: [printenv, A]")
+    assert sandbox.cli("run", code=0).stdout == "[rank 0] Zoë\n"
+    sandbox.write("trainctl.yaml", "output_root: größe\nrun: t")
+    assert "PYTHONUTF8=1" in sandbox.cli("run", code=2).stderr
 
 
 def test_another_encoding_is_named_as_the_cause():

@@ -192,6 +192,10 @@ def test_arguments_are_never_dropped(planner, script):
         ("run: t\nenv:\n  A: ${TRAINCTL_RUN_ID}", "env.A: $TRAINCTL_RUN_ID arrives as typed"),
         ("run: [t, {expand: $HOME/x}]", "so $HOME arrives as typed"),
         ("run: t\nenv: {A: {expand: '${B:-c}'}}", "so ${B:-c} arrives as typed"),
+        ("run: t\nenv: {PATH: /opt/bin:$PATH}", "env.PATH: $PATH arrives as typed"),
+        ("run: [t, --rank, $RANK]", "{expand: '${RANK}'}"),
+        ("run: t\nenv: {TRAINCTL_OUTPUT_DIR: /x}", "set `output_dir` instead"),
+        ("run:\n- python a.py\n- python b.py", "'python a.py' is the name of one program"),
         ("run: [torchrun, t.py]", "`run` starts torchrun"),
         ("run: [python3, -u, -m, torch.distributed.run, t.py]", "torch.distributed.run"),
         ("run: cd x && A=1 accelerate launch t.py", "launcher: none"),
@@ -213,6 +217,7 @@ def test_warnings(planner, recipe, expected):
         "run: t $TRAINCTL_OUTPUT_DIR",
         "run: [bash, -c, t $TRAINCTL_OUTPUT_DIR]",
         "run: [t, {expand: '${TRAINCTL_OUTPUT_DIR}/$$HOME'}]",
+        "run: [./my tools/t, $RANKING]",
         "run: [torchrun, t.py]\nlauncher: none",
         "run: [python, t.py, --strategy, deepspeed, 'a; srun']",
         "run: t\nmounts: {m: /m}\noutput_root: m\noptions: {storage: none}",
@@ -254,7 +259,8 @@ def test_storage_that_cannot_work(planner, keys, expected):
 
 
 def test_local_mounts_must_be_folders_that_exist(planner):
-    assert "no folder" in planner.error("run: t\nmounts: {d: gone}", backend="local")
+    for more in ("", "output_root: d"):
+        assert "no folder" in planner.error(f"run: t\nmounts: {{d: gone}}\n{more}", backend="local")
     assert "--mount d=PATH" in planner.error("run: t\nmounts: {d: {claim: c}}", backend="local")
 
 
@@ -272,6 +278,22 @@ def test_outputs_and_secrets_files_are_never_snapshotted(planner):
     recipe = "run: t\ncode: {cwd: app}\npersist: [ckpt]\noutput_root: results"
     recipe += "\nsecrets: {KEY: {file: app/token}}"
     assert planner(recipe, backend="local").code.files == 2  # The script and the recipe.
+
+
+def test_a_second_command_after_the_dashes_draws_a_warning(planner):
+    [warning] = planner("run: [python3, a.py]", args=["python3", "b.py"]).warnings
+    assert "python3 is named twice" in warning
+
+
+def test_the_home_folders_hidden_files_are_never_snapshotted(sandbox):
+    for name in (".ssh/id", ".netrc", ".work/train.py", "app/.flake8"):
+        (sandbox.home / name).parent.mkdir(exist_ok=True)
+        (sandbox.home / name).write_text("x")
+    plan = trainctl.plan(trainctl.Recipe({"run": "t"}, sandbox.home))
+    assert plan.code.files == 1
+    assert "all of your home folder" in plan.warnings[0]
+    plan = trainctl.plan(trainctl.Recipe({"run": "t"}, sandbox.home / ".work"))
+    assert (plan.code.files, plan.warnings) == (1, ())
 
 
 def test_a_git_path_starts_from_the_recipe(sandbox):

@@ -120,10 +120,13 @@ def test_a_refused_plan_leaves_no_record(cluster):
     assert trainctl.list_runs() == []
 
 
-def test_a_job_whose_creation_was_not_confirmed_can_be_cancelled(cluster):
+def test_a_job_whose_creation_was_not_confirmed_can_be_cancelled(sandbox, cluster):
     cluster.set(lose_reply=True)
     with pytest.raises(trainctl.UnreachableError):
         submit()
+    cluster.set(silent=True)
+    assert "does not answer" in sandbox.cli("cancel", code=125).stderr
+    cluster.set(silent=False)
     run = trainctl.find_run()
     assert run.status().state == "pending"
     run.cancel()

@@ -130,8 +130,9 @@ def _layer(plan: Plan, step: Step, code: str) -> _Layer:
     named = _named_files(step.run, code, cwd) if _reads_code(plan, step) else []
     inputs = list(dict.fromkeys([*step.inputs, *named]))
     env = {variable.name: variable.value for variable in plan.user_env if variable.mode == "set"}
+    script = step.run.encode(errors="surrogateescape")
     description = {
-        "marker": hashlib.sha256(os.fsencode(step.run)).hexdigest() if step.bake else None,
+        "marker": hashlib.sha256(script).hexdigest() if step.bake else None,
         "cwd": cwd,
         "inputs": inputs,
         "fingerprint": in_image.fingerprint(code, inputs),

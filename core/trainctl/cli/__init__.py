@@ -65,6 +65,8 @@ class _Commands(click.Group):
             _fail(ctx, str(error), error.exit_code)
         except OSError as error:
             _fail(ctx, str(error), TrainctlError.exit_code)
+        except UnicodeEncodeError as error:
+            _fail(ctx, f"this locale cannot spell a name ({error}); set PYTHONUTF8=1", 2)
         except click.ClickException as error:
             _fail_in_json(ctx, error.format_message(), error.exit_code)
             raise

@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-import os
-
 import click
 
 from trainctl.cli.job_options import JobCommand, JobFlags, job_options
@@ -28,4 +26,4 @@ def command(job: JobFlags, user: str | None, as_json: bool) -> None:
     if as_json:
         print_json({"text": text, "steps": names})
     else:
-        click.echo(os.fsencode(text), nl=False)
+        click.echo(text.encode(errors="surrogateescape"), nl=False)

@@ -28,7 +28,7 @@ def command(
             "machine and may be someone else's. To cancel it, give its id."
         )
     status = run.status()
-    if not status.done:
+    if not run.record.result:  # A submission that broke off may still have made a job.
         run.cancel(force=force)
         grace = "" if force else "; workers may save first, and --force does not let them"
         say(f"cancelling run {status.id} ({status.name}){grace}")

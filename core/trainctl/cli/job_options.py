@@ -33,7 +33,7 @@ class JobCommand(click.Command):
             return super().parse_args(ctx, args[:split])
         except click.UsageError as error:
             if isinstance(error, click.NoSuchOption) or "extra argument" in error.message:
-                advice = "The program's own arguments go after `--`."
+                advice = "The command, or further arguments for it, go after `--`."
                 raise click.UsageError(f"{error.format_message()}\n{advice}", ctx) from None
             raise
 

@@ -5,7 +5,7 @@ import json
 import attrs
 import click
 
-from trainctl.cli.output import begin_json, headline, say, write_all
+from trainctl.cli.output import begin_json, say_result, write_all
 from trainctl.cli.run_options import run_argument
 from trainctl.cli.watch import Watcher, line_writer
 from trainctl.runs.catalog import Catalog
@@ -43,7 +43,7 @@ def command(
     try:
         if follow:
             Watcher(run.info, write).watch(updates)
-            say(headline(run.status()))
+            say_result(run.status())
         else:
             for update in updates:
                 write(update.lines)

@@ -77,7 +77,7 @@ def ago(moment: float) -> str:
 
 def size(count: float) -> str:
     for unit in ("B", "kB", "MB"):
-        if count < 1000:
+        if count < 999.5:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.1f} GB"
@@ -111,6 +111,12 @@ def explanation(run_id: str, failure: Failure, *, brief: bool = False) -> str:
     if failure.node is not None:
         lines.append(f"  logs:  trainctl logs {run_id} --node {failure.node}")
     return "\n".join(lines)
+
+
+def say_result(status: Status) -> None:
+    say(headline(status))
+    if status.failure:
+        say(explanation(status.id, status.failure, brief=True))
 
 
 class LiveLine:

@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-import os
-
 import click
 
 from trainctl.cli.job_options import JobCommand, JobFlags, job_options
@@ -28,4 +26,4 @@ def command(job: JobFlags, as_json: bool) -> None:
         place = {"backend": plan.backend, "scheduler": plan.scheduler}
         print_json({**place, "text": request.text, "warnings": warnings})
     else:
-        click.echo(os.fsencode(request.text.removesuffix("\n")))
+        click.echo(request.text.removesuffix("\n").encode(errors="surrogateescape"))

@@ -10,10 +10,9 @@ from trainctl.cli.completion import complete_run
 from trainctl.cli.job_options import JobCommand, JobFlags, job_options
 from trainctl.cli.output import (
     LiveLine,
-    explanation,
-    headline,
     print_status_json,
     say,
+    say_result,
     size,
     warn,
     write_all,
@@ -137,9 +136,7 @@ def _follow(run: Tracker, as_json: bool) -> int:
             warn(f"the end of the output is missing: {error}")
 
     status = run.status()
-    say(headline(status))
-    if status.failure:
-        say(explanation(info.id, status.failure, brief=True))
+    say_result(status)
     if run.record.output_lasts:
         say(f"  output: {info.output_dir}")
     if as_json:

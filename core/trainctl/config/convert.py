@@ -22,7 +22,7 @@ from trainctl.config.keys import (
     shorthand_of,
 )
 from trainctl.config.nodes import Node
-from trainctl.errors import TrainctlError, unknown
+from trainctl.errors import TrainctlError, UsageError, unknown
 from trainctl.model.fields import Check, Duration, LocalPath, parse_duration
 from trainctl.model.items import Mount
 from trainctl.model.job import Activate
@@ -46,6 +46,8 @@ class Converter:
         keys = keys_of(typing.cast(type, declared_by))
         if isinstance(node.value, str) and (short := shorthand_of(declared_by)):
             node = node.holding({short: node})
+        if not isinstance(node.value, dict) and not node.is_null:
+            raise node.error(path, f"expected a map ({', '.join(keys)}), found {node.noun}")
         if issubclass(declared_by, _ON_NODES) and not self._local:
             keys = {name: _left_as_typed(key) for name, key in keys.items()}
         values = self.values(node, keys, path)
@@ -67,11 +69,17 @@ class Converter:
         values = {}
         for name, child in node.entries(path).items():
             if name not in keys:
-                advice = " If this is a command, put it in quotes." if " " in name else ""
-                raise child.error(path, unknown(what, name, keys) + advice)
+                advice = ". If this is a command, put it in quotes." if " " in name else ""
+                problem = f"unknown {what} {name!r}" if advice else unknown(what, name, keys)
+                raise child.error(path, problem + advice)
             if not child.is_null:
                 key = keys[name]
-                values[name] = self.convert(child, key.kind, _join(path, name), key.check)
+                try:
+                    values[name] = self.convert(child, key.kind, _join(path, name), key.check)
+                except UsageError as error:
+                    if key.default is None and child.value in ("off", "false", "no", "none"):
+                        raise UsageError(f"{error}. For none, write null.") from None
+                    raise
         return values
 
     def convert(self, node: Node, kind: Any, path: str, check: Check | None = None) -> Any:
@@ -89,10 +97,7 @@ class Converter:
             )
         if is_map(last):
             return self._map(node, item_of(last), path, check)
-        if is_class(last) and not isinstance(node.value, list):
-            value = self.build(node, last, path)
-        else:
-            value = _scalar(node, last, path)
+        value = self.build(node, last, path) if is_class(last) else _scalar(node, last, path)
         if value is not None:
             _check(check, value, node, path)
         return value
@@ -145,9 +150,8 @@ def _scalar(node: Node, kind: Any, path: str) -> Any:
     if kind is Any:
         return _untyped(node)
     if not isinstance(node.value, str):
-        expected = "a map" if is_class(kind) else "one value"
         advice = "; put it in quotes if it is text" if kind is str else ""
-        raise node.error(path, f"expected {expected}, found {node.noun}{advice}")
+        raise node.error(path, f"expected one value, found {node.noun}{advice}")
     try:
         return _parse(node, node.value, kind)
     except ValueError as error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,13 @@ from trainctl.model.job import Job, Secret
 
 STEP_LISTS = ("setup", "compile", "services", "finalize")
 _ADDED = ("plugins", "secrets", *STEP_LISTS)
+_AN_OPTION = "write it under `options`, or give -o {}=VALUE"
+# The nearest spelling would mislead.
+_INSTEAD = {
+    "command": "did you mean 'run'?",
+    "gpus": "write `gpus_per_node` under `options`",
+    "target": "name a target with --target; `targets` holds keys for each",
+}
 
 Layer = Mapping[str, Node]
 """Keys of `Job`, and `options`."""
@@ -39,18 +46,27 @@ def layer_keys() -> dict[str, Key]:
     return keys
 
 
-def read_layer(node: Node, path: str = "", also: Iterable[str] = ()) -> Layer:
+def read_layer(
+    node: Node, is_option: Callable[[str], bool], path: str = "", also: Iterable[str] = ()
+) -> Layer:
     """Check a layer by itself, so that a fault shows even where a later layer hides it."""
     keys = layer_keys()
     known = {*keys, "options", *also}
     layer = {name: child for name, child in node.entries(path).items() if name[:2] != "x-"}
     for name, child in layer.items():
         if name not in known:
-            raise child.error(path, unknown("key", name, known))
+            advice = _INSTEAD.get(name) or (is_option(name) and _AN_OPTION.format(name))
+            problem = f"unknown key {name!r}; {advice}" if advice else unknown("key", name, known)
+            raise child.error(path, problem)
     if "secrets" in layer:
+        _refuse_values(layer["secrets"])
         layer["secrets"] = _secrets_as_list(layer["secrets"])
     if "mounts" in layer and isinstance(layer["mounts"].value, str):
         layer["mounts"] = layer["mounts"].holding(_items(layer["mounts"]))
+    if "mounts" in layer and isinstance(layer["mounts"].value, list):
+        for item in layer["mounts"].value:
+            if isinstance(item.value, str) and "/" in item.value:
+                raise item.error("mounts", "a list takes names; bind a folder with `{NAME: PATH}`")
     job_keys = {name: child for name, child in layer.items() if name in keys}
     Converter(partial=True).values(node.holding(job_keys), keys, path)
     return layer
@@ -119,6 +135,22 @@ def _code(node: Node | None, root: Node) -> Node:
             return node or root  # The model says what is wrong with it.
         entries = entries | {"path": root.holding(".")}
     return (node or root).holding(entries)
+
+
+def _refuse_values(secrets: Node) -> None:
+    """Without quoting the value, as other errors do: they end up in the logs of CI."""
+    for item in _items(secrets):
+        if isinstance(item.value, dict) and "name" not in item.value:
+            pasted = any(isinstance(n.value, str) and not n.is_null for n in item.value.values())
+            pasted = pasted and not item.value.keys() & keys_of(Secret).keys()
+        else:
+            pasted = isinstance(item.value, str) and "=" in item.value
+        if pasted:
+            raise item.error(
+                "secrets",
+                "a secret's value is never written down; list its name and export it, or write "
+                "`NAME: {file: PATH}`",
+            )
 
 
 def _secrets_as_list(node: Node) -> Node:

@@ -49,6 +49,12 @@ def load_recipe(path: str | os.PathLike[str] | None = None) -> Recipe:
             f"there is no {DEFAULT_NAMES[0]} in {given.absolute()}; write one with "
             "`trainctl init`, or give a command after `--`"
         )
+    if file.suffix in (".py", ".sh"):
+        program = "python3" if file.suffix == ".py" else "bash"
+        raise UsageError(
+            f"{file} is a program, not a recipe; write `trainctl run -- {program} {file}`, "
+            "or make a recipe with `trainctl init`"
+        )
     root = read_file(file)
     recipe = Recipe({}, root.folder)
     recipe.root = root.holding(root.entries())

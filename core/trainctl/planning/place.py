@@ -15,7 +15,7 @@ from trainctl.config.overrides import nest
 from trainctl.errors import UsageError, unknown
 from trainctl.model.machine import Backend, CommonOptions, Machine, Options, nvidia_gpus
 from trainctl.model.plan import Site
-from trainctl.planning.sources import Sources, find_at, option_classes
+from trainctl.planning.sources import Sources, backends_with, find_at, option_classes
 from trainctl.registry import Found, Registry
 from trainctl.scheduler import Scheduler
 
@@ -59,7 +59,10 @@ def choose_place(sources: Sources, registry: Registry) -> Place:
         if key in keys:
             continue
         if key not in keys_of_all(option_classes(backend, registry)):
-            raise node.error("", unknown(f"{backend.name} option", key, keys))
+            problem = unknown(f"{backend.name} option", key, keys)
+            if others := backends_with(key, registry):
+                problem += f" (it is an option of {', '.join(others)})"
+            raise node.error("", problem)
         if not node.is_null:
             raise node.error(
                 "",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterator
 
@@ -21,6 +20,7 @@ _STARTS_LAUNCHER = (
 )
 _FILLED_IN = r"\$\$|\$\{\w+\}"
 _PER_WORKER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_MEANT_TO_EXPAND = rf"\$\{{?(TRAINCTL_\w+|\w*PATH|HOME|{'|'.join(_PER_WORKER)})\b"
 
 
 @hookimpl
@@ -29,6 +29,7 @@ def trainctl_validate(ctx: Context) -> Iterator[Problem]:
     yield from _steps(job)
     yield from _variables(job)
     yield from _texts(ctx)
+    yield from _argv(ctx)
     if job.launcher != "none" and (launcher := _launcher_in(job)):
         yield _warning(
             f"`run` starts {launcher}, and trainctl starts `run` once per worker; give it the "
@@ -69,6 +70,8 @@ def _variables(job: Job) -> Iterator[Problem]:
     for name, value in job.env.items():
         if name in _PER_WORKER:
             yield _warning(f"`env` sets {name}, which trainctl works out for the workers")
+        if name == "TRAINCTL_OUTPUT_DIR":
+            yield _warning(f"`env` sets {name}, which `--resume` ignores; set `output_dir` instead")
         is_credential = re.search(r"(^|_)(TOKEN|API_KEY|PASSWORD|SECRET|ACCESS_KEY)$", name)
         if is_credential and isinstance(value, str) and len(value) >= 20:
             yield _warning(
@@ -86,7 +89,7 @@ def _texts(ctx: Context) -> Iterator[Problem]:
         if not any(re.fullmatch(r"(\S*/)?(ba|da|z)?sh", word) for word in words):
             literal += [("run", word) for word in words]
     for key, text in literal:
-        if found := re.search(r"\$\{?(TRAINCTL_\w+)", text):
+        if found := re.search(_MEANT_TO_EXPAND, text):
             yield _warning(
                 f"{key}: ${found[1]} arrives as typed; to fill it in, write "
                 f"{{expand: '${{{found[1]}}}'}}"
@@ -98,8 +101,24 @@ def _texts(ctx: Context) -> Iterator[Problem]:
     sized = [(f"env.{name}", f"{name}={_literal(value)}") for name, value in job.env.items()]
     sized += [("run", word.expand if isinstance(word, Expand) else word) for word in ctx.command]
     for key, text in sized:
-        if len(os.fsencode(text)) > MAX_ARGUMENT_BYTES:
+        if len(text.encode(errors="replace")) > MAX_ARGUMENT_BYTES:
             yield Problem(f"{key} is longer than the 128 KiB that Linux allows; put it in a file")
+
+
+def _argv(ctx: Context) -> Iterator[Problem]:
+    run = ctx.job.run
+    if isinstance(run, str) or not isinstance(program := run[0], str):
+        return
+    if re.match(r"[^/\s]+\s", program):
+        yield _warning(
+            f"`run` is a list, so {program[:60]!r} is the name of one program; part the words "
+            "with commas, or write `run` as text"
+        )
+    elif ctx.command[len(run) :][:1] == (program,):
+        yield _warning(
+            f"the words after `--` are added to the recipe's command, so {program} is named "
+            "twice; to replace the command, give `--set run=COMMAND`"
+        )
 
 
 def _literal(value: str | EnvEdit) -> str:

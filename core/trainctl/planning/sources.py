@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,9 +51,12 @@ def gather(
         option_flags[key] = from_python(value, f"options[{key!r}]", Path.cwd())
     backend = backend or _text(flags.pop("backend", None), "backend")
 
-    top = dict(read_layer(recipe.root, also=("backend", "backends", "targets")))
-    by_backend, by_target = _entries(top, "backends"), _entries(top, "targets")
-    place = read_layer(load_target(target), target, also=("backend",)) if target else {}
+    def read(node: Node, path: str = "", also: Iterable[str] = ()) -> Layer:
+        return read_layer(node, lambda key: bool(backends_with(key, registry)), path, also)
+
+    top = dict(read(recipe.root, also=("backend", "backends", "targets")))
+    by_backend, by_target = _entries(top, "backends", read), _entries(top, "targets", read)
+    place = read(load_target(target), target, also=("backend",)) if target else {}
     chosen = _backend(backend, target, place, top, registry)
     name = chosen.value.name
 
@@ -68,8 +71,8 @@ def gather(
     defaults = from_python(chosen.value.defaults, f"backend {name}", Path.cwd())
     own: list[Layer] = [top, by_backend.get(name, {}), by_target.get(target or "", {})]
     keys = layer_keys()
-    own += [read_layer(nest(key, value, keys)) for key, value in flags.items()]
-    return Sources(chosen, [read_layer(defaults), place], own, option_flags, warnings)
+    own += [read(nest(key, value, keys)) for key, value in flags.items()]
+    return Sources(chosen, [read(defaults), place], own, option_flags, warnings)
 
 
 def find_at(node: Node | None, registry: Registry, kind: Any, name: str) -> Found[Any]:
@@ -90,10 +93,10 @@ class _Entry(dict[str, Node]):
     node: Node
 
 
-def _entries(top: Layer, key: str) -> dict[str, _Entry]:
+def _entries(top: Layer, key: str, read: Callable[[Node, str], Layer]) -> dict[str, _Entry]:
     entries = {}
     for name, node in top[key].entries(key).items() if key in top else ():
-        entries[name] = _Entry(read_layer(node, f"{key}.{name}"))
+        entries[name] = _Entry(read(node, f"{key}.{name}"))
         entries[name].node = node
     return entries
 
@@ -146,6 +149,12 @@ def _check_other_targets(
             yield from _check_idle(str(keys["backend"].value), dict(entry), registry)
         elif chosen and name not in known and nearest(name, [chosen], cutoff=0.75):
             yield f"{entry.node.where}: there is no target {name!r}; did you mean {chosen!r}?"
+
+
+def backends_with(option: str, registry: Registry) -> list[str]:
+    """It loads every plugin, so it is only for explaining an error."""
+    backends = (found.value for found in registry.all(Backend))
+    return [b.name for b in backends if option in keys_of_all(option_classes(b, registry))]
 
 
 def option_classes(backend: Backend, registry: Registry) -> list[type]:

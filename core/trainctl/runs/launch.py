@@ -18,6 +18,8 @@ from trainctl.scheduler import Progress
 
 
 def launch(plan: Plan, catalog: Catalog, progress: Progress, *, exclusive: bool) -> Tracker:
+    if not isinstance(plan, Plan):
+        raise UsageError("submit takes a Plan, from `plan(RECIPE)`")
     if plan.offline:
         raise UsageError("an offline plan may hold placeholders; plan again without `offline`")
     scheduler = catalog.scheduler(plan.scheduler)
