@@ -1,3 +1,5 @@
+import subprocess
+
 import pytest
 
 from trainctl.testing.conformance import FOREVER, printed
@@ -122,3 +124,21 @@ def test_a_lost_node_fails_the_run_once_requeues_are_spent(harness):
     assert (status["state"], status["exit_code"], status["attempts"]) == ("failed", 125, 2)
     assert (status["failure"]["kind"], status["failure"]["node"]) == ("node_lost", 1)
     assert harness.leftovers(run_id) == []
+
+
+def test_a_run_that_has_filled_its_disk_can_be_cancelled(sandbox):
+    if subprocess.run(["sh", "-c", "unshare -rm true"], capture_output=True).returncode:
+        pytest.skip("no mount namespace can be made here")
+    fill = f'cat /dev/zero > "$TRAINCTL_OUTPUT_DIR/big" || touch {sandbox.root}/full; sleep 60'
+    sandbox.recipe(run=fill, skip=["check.disk"])
+    script = f"""
+    mkdir "$TRAINCTL_HOME"; mount -t tmpfs -o size=4m small "$TRAINCTL_HOME"
+    trainctl run --detach
+    until [ -e {sandbox.root}/full ]; do sleep 0.1; done
+    trainctl cancel; trainctl logs -f || :; trainctl status --json
+    """
+    command = ["unshare", "-rm", "bash", "-ec", script]
+    done = subprocess.run(
+        command, cwd=sandbox.project, env=sandbox.env, capture_output=True, text=True, timeout=180
+    )
+    assert '"state": "cancelled"' in done.stdout, done.stderr

@@ -113,6 +113,7 @@ class LocalScheduler(Scheduler):
             folder.mkdir(mode=0o700, parents=True)
             (folder / "plan.json").write_text(plan.to_json())
             (folder / "nodes.json").write_text(json.dumps(request.data))
+            (folder / "cancel").write_text("\n" * 32)  # so that a full disk has room for the word
             # The run lives for as long as this pipe has a reader, whatever becomes of process ids.
             os.mkfifo(folder / "alive", 0o600)
             with (
@@ -153,7 +154,7 @@ class LocalScheduler(Scheduler):
         failure = None
         if not any(e["type"] == "verdict" and e["requeues"] >= requeues for e in events):
             failure = _failure_without_verdict(folder)
-        cancelled = (folder / "cancel").exists()
+        cancelled = "cancelled" in _read(folder / "cancel")
         return Observation(
             state="ended", events=events, requeues=requeues, cancelled=cancelled, failure=failure
         )
@@ -163,7 +164,7 @@ class LocalScheduler(Scheduler):
 
     def cancel(self, ref: Ref, *, force: bool) -> None:
         if _is_alive(ref):
-            with open(Path(ref["folder"]) / "cancel", "a") as file:
+            with open(Path(ref["folder"]) / "cancel", "r+") as file:
                 file.write("cancelled\nkill\n" if force else "cancelled\n")
 
     def exec(self, ref: Ref, node: int, command: Sequence[str], *, tty: bool) -> int:
@@ -249,7 +250,11 @@ def _failure_without_verdict(folder: Path) -> Failure:
 
 
 def _last_words(folder: Path) -> str:
+    return _read(folder / "agents.log")[-2000:].strip()
+
+
+def _read(path: Path) -> str:
     try:
-        return (folder / "agents.log").read_text(errors="replace")[-2000:].strip()
+        return path.read_text(errors="replace")
     except OSError:
         return ""

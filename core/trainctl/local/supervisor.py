@@ -108,10 +108,14 @@ def supervise(folder: str) -> None:
             open(f"{folder}/requeued-{number}", "w").close()
         allocation = Allocation(folder, number)
         signal.signal(signal.SIGTERM, interrupt)
-        for node, agent in enumerate(spec["nodes"]):
-            allocation.start(node, agent["command"], agent["env"])
-        allocation.wait()
-        if interrupted or allocation.final or not allocation.lost or _read(f"{folder}/cancel"):
+        try:
+            for node, agent in enumerate(spec["nodes"]):
+                allocation.start(node, agent["command"], agent["env"])
+            allocation.wait()
+        finally:  # If one cannot be started, the others must not wait for it.
+            allocation.signal_all(signal.SIGKILL)
+        cancelled = "cancelled" in _read(f"{folder}/cancel")
+        if interrupted or cancelled or allocation.final or not allocation.lost:
             return
 
 
