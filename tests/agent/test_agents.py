@@ -12,12 +12,19 @@ from pathlib import Path
 import pytest
 
 import trainctl
-from trainctl.agent import tree, wire
-from trainctl.testing import eventually
+from trainctl.agent import wire
 
 UP = 'touch "$SHARED/up$TRAINCTL_ATTEMPT-$RANK"'
 AWAIT_GO = 'until [ -e "$SHARED/go" ]; do sleep 0.1; done'
 FIRST_ATTEMPT_WAITS = f'{UP}; if [ "$TRAINCTL_ATTEMPT" = 0 ]; then sleep 3600; fi'
+AS_ON_A_MAC = """
+import os.path, runpy, subprocess, sys
+exists = os.path.exists
+os.path.exists = lambda path: not path.startswith("/proc") and exists(path)
+sys.platform = "darwin"
+del sys.argv[: sys.argv.index("run") - 1]
+runpy.run_path(sys.argv[0])
+"""
 
 
 def codes(*processes):
@@ -164,24 +171,19 @@ def test_a_mount_that_one_node_lacks_is_named(agents):
     assert "$TRAINCTL_MOUNT_DATA" in agents.events("verdict")[0]["failure"]["message"]
 
 
-def test_without_proc_an_orphan_is_found_by_its_group():
+@pytest.mark.parametrize("victim", ["worker", "agent"])
+def test_without_proc_or_adoption_orphans_are_still_ended(agents, victim):
     """The way of a Mac, with this machine's `ps`."""
-    shell = subprocess.Popen(
-        ["bash", "-c", "sleep 600 & echo $!"], stdout=subprocess.PIPE, start_new_session=True
-    )
-    orphan = int(shell.stdout.readline())
-    shell.wait()
-    shell.stdout.close()
-    try:
-
-        def found():
-            return {
-                p.pid: p.name for p in tree.below(os.getpid(), tree.table_from_ps(), {shell.pid})
-            }
-
-        eventually(lambda: found().get(orphan) == "sleep", "the orphan to be listed")
-    finally:
-        os.kill(orphan, signal.SIGKILL)
+    agents.python = agents.folder / "python"
+    agents.python.write_text(f"#!{sys.executable} -S\n{AS_ON_A_MAC}")
+    agents.python.chmod(0o755)
+    script = f"""
+    if [ "$TRAINCTL_ATTEMPT" = 1 ]; then exit; fi
+    (sleep 3600 &); sleep 0.2; kill -KILL {"$$" if victim == "worker" else "$PPID"}
+    """
+    agents.plan(restarts=1, run=script)
+    assert codes(agents.start(0)) == [0 if victim == "worker" else 137]
+    assert agents.harness.processes() == []
 
 
 @pytest.mark.parametrize("flags", [[], ["--rejoin"]])

@@ -59,3 +59,4 @@ def test_placeholders_give_back_the_values():
     text = f"Bearer {SECRETS['TOKEN']} {KEY} TOKEN"
     assert "k8Jq" not in masker.hide(text)
     assert masker.reveal(masker.hide(text)) == text
+    assert "MIIE" not in masker.hide(KEY.strip())

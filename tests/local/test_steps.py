@@ -12,13 +12,15 @@ def test_exports_carry_over_but_cd_does_not_and_the_users_env_wins(sandbox):
         "cd sub; source vendor.sh; hello() { echo function; }; export -f hello",
         "trap 'echo own trap' EXIT; export AFTER_TRAP=yes; set -x",
         "export EARLY=yes; exit 0",
+        "set -a; ALL=yes",
         "sleep 3600 &",
     ]
     env = {"LR": "3e-4", "PATH": {"prepend": "/mine"}}
-    script = 'echo "$FROM_VENDOR $AFTER_TRAP $EARLY $LR ${GONE-unset} $(hello)"; echo "$PATH"; ls'
+    script = 'echo "$FROM_VENDOR $AFTER_TRAP $EARLY $ALL $LR ${GONE-unset} $(hello)${!_trainctl*}"'
+    script += '; echo "$PATH"; ls'
     sandbox.recipe(setup=setup, env=env, run=script)
     values, path, *files = printed(sandbox.cli("run", code=0).stdout, 0)
-    assert values == "yes yes yes 3e-4 unset function"
+    assert values == "yes yes yes yes 3e-4 unset function"
     assert path == "/mine:/vendor:" + sandbox.env["PATH"]
     assert files == ["sub", "trainctl.yaml"]
 
@@ -70,6 +72,43 @@ def test_outputs_are_cached_until_an_input_changes_or_the_cache_is_damaged(harne
     for pack in (box.state / "cache" / "steps").glob("*.tgz"):
         pack.write_bytes(pack.read_bytes()[:-9])
     assert run() == (["two"], 3)
+
+
+def test_the_cache_never_stands_for_another_source_node_or_setting(sandbox):
+    def step(run, inputs):
+        return {"run": run, "inputs": [inputs], "outputs": [run.split()[-1]]}
+
+    sandbox.write("src/a.c", "")
+    (sandbox.project / "link").symlink_to("src")
+    steps = [
+        step("cat src/a.c > misspelt", "scr"),
+        step("cat link/a.c > linked", "link"),
+        step("echo $EXPORTED > exported", "trainctl.yaml"),
+        step("echo $TRAINCTL_NODE_RANK > node", "trainctl.yaml"),
+        step("echo $TRAINCTL_CODE_DIR $TRAINCTL_RUN_ID > cached", "trainctl.yaml"),
+    ]
+    setup = ["export EXPORTED=$(cat src/a.c)"]
+    sandbox.recipe(nodes=2, setup=setup, compile=steps, run="cat misspelt linked exported node")
+    for text in ("one", "two"):
+        sandbox.write("src/a.c", text + "\n")
+        done = sandbox.cli("run", code=0)
+        assert printed(done.stdout, 1) == [text, text, text, "1"]
+    assert "its input 'scr' matches nothing" in done.stderr
+    assert "[node 1] step compile.5: its inputs are unchanged" in done.stdout
+
+
+def test_nodes_that_share_a_folder_all_get_a_once_steps_outputs(sandbox):
+    make = "mkdir out; for n in $(seq 500); do echo $n > out/$n; done"
+    steps = [{"run": make, "scope": "once", "outputs": ["out"]}, "cat out/{1..500} > /dev/null"]
+    sandbox.recipe(nodes=4, code="none", compile=steps, run="true")
+    sandbox.cli("run", code=0)
+    assert len(list((sandbox.project / "out").iterdir())) == 500
+
+
+def test_a_step_may_empty_its_scratch_folder(sandbox):
+    once = {"run": "echo built > out", "scope": "once", "outputs": ["out"]}
+    sandbox.recipe(nodes=2, compile=[once, 'rmdir "$TRAINCTL_SCRATCH_DIR"'], run="cat out")
+    assert printed(sandbox.cli("run", code=0).stdout, 1) == ["built"]
 
 
 def test_a_large_output_goes_through_shared_storage(sandbox):

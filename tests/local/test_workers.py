@@ -105,7 +105,7 @@ def test_a_stop_reaches_the_trainer_but_not_what_its_save_needs(harness):
         "open(os.environ['SHARED'] + '/ready0', 'w').close()\n"
         "time.sleep(3600)\n",
     )
-    harness.sandbox.recipe(run="python3 t.py | tee /dev/null", stop={"signal": "USR1"})
+    harness.sandbox.recipe(run="python3 t.py | grep . | tee /dev/null", stop={"signal": "USR1"})
     run_id = harness.submit()
     harness.await_files("ready0")
     harness.sandbox.cli("cancel", run_id, code=0)
@@ -135,8 +135,23 @@ def test_files_outside_persist_are_named_and_kept_and_the_copy_of_the_code_goes(
     assert list((sandbox.state / "local" / status["id"] / "node0").iterdir()) == []
 
 
+def test_persist_never_takes_over_a_link_in_a_folder_that_is_not_a_copy(sandbox):
+    sandbox.recipe(nodes=2, code="none", persist=["outputs"], run="echo w > outputs/ckpt")
+    link = sandbox.project / "outputs"
+    link.symlink_to(sandbox.home)
+    assert "it exists" in sandbox.cli("run", code=125).stderr
+    assert link.resolve() == sandbox.home.resolve()
+    link.unlink()
+    sandbox.cli("run", code=0)
+    assert (sandbox.state / sandbox.status()["output_dir"] / "outputs/ckpt").read_text() == "w\n"
+    assert not link.is_symlink()
+
+
 def test_artifacts_come_from_every_node_after_a_failure(sandbox):
     sandbox.env.update(WANDB_API_KEY="undeclared-1234", PIP_INDEX_URL="https://me:pw@index.invalid")
+    sandbox.env.update(
+        dict.fromkeys(["MY_APIKEY", "DB_PASS", "SLACK_WEBHOOK_URL"], "undeclared-5678")
+    )
     sandbox.recipe(nodes=2, run="echo last words; exit 3")
     sandbox.cli("run", code=3)
     status = sandbox.status()
@@ -144,6 +159,7 @@ def test_artifacts_come_from_every_node_after_a_failure(sandbox):
         folder = sandbox.state / status["output_dir"] / "artifacts" / status["id"] / f"node{node}"
         environment = (folder / "environment.txt").read_text()
         assert "WANDB_API_KEY=***\n" in environment
+        assert "undeclared" not in environment
         assert "https://***@index.invalid" in environment
         assert os.uname().release in (folder / "system.txt").read_text()
         assert json.loads((folder / "plan.json").read_text())["run_id"] == status["id"]

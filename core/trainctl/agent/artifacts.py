@@ -17,7 +17,9 @@ from .spool import Spool
 
 _COPY_EVERY = 120.0
 _SENSITIVE_NAME = re.compile(
-    r"TOKEN(?!IZER|S)|SECRET|PASSW|CREDENTIAL|(^|_)(KEY|AUTH|PAT)($|_)", re.I
+    r"TOKEN(?!IZER|S)|SECRET|PASSW|PASSPHRASE|CREDENTIAL|COOKIE|WEBHOOK|HEADER|AUTHORIZATION"
+    r"|CONNECTION_STRING|(KEY|_PWD)($|_)|(^|_)(AUTH|PAT|PASS|JWT)($|_)",
+    re.I,
 )
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 _ATTEMPT = re.compile(r"attempt(\d+)-requeues(\d+)")

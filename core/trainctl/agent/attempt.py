@@ -92,7 +92,7 @@ class Attempt:
                     self._service_ended(name, child)
             prompted = self._crew.stop or self._crew.cut_off
             for rank, child in self._log_exits():
-                if child.code == 128 + signal.SIGTERM:
+                if child.code == 128 + signal.SIGTERM and not self._grade:
                     # A scheduler may signal the workers a moment before the agent.
                     prompted = processes.wait(lambda: self._crew.stop, 1)
                 if child.code and not prompted:

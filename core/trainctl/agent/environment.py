@@ -17,13 +17,13 @@ _INHERITED = re.compile(
     r"|SLURM_(PROCID|LOCALID|GTIDS|NTASKS|NPROCS|NTASKS_PER_NODE|TASK_PID|STEP_NUM_TASKS)"
     r"|PMI_(RANK|SIZE|FD)|PMIX_RANK|OMPI_COMM_WORLD_\w+"
 )
-_OF_THE_SHELL = {"_", "SHLVL", "PWD", "OLDPWD", "SHELLOPTS", "BASHOPTS"}
+_OF_THE_SHELL = {"_", "SHLVL", "PWD", "OLDPWD", "SHELLOPTS", "BASHOPTS", "_trainctl_status"}
 _REFERENCE = re.compile(r"\$(?:\$|\{(\w+)\})")
 
 DUMP_END = b"\0\0"
 DUMP = (
-    "{ /usr/bin/env -0 2>/dev/null || for name in $(compgen -e); do"
-    ' printf "%s=%s\\0" "$name" "${!name}"; done; printf "\\0"; }'
+    "{ /usr/bin/env -0 2>/dev/null || compgen -e | while IFS= read -r _trainctl_name; do"
+    ' printf "%s=%s\\0" "$_trainctl_name" "${!_trainctl_name-}"; done; printf "\\0"; }'
 )
 """Bash that prints its exported variables for `parse_dump`."""
 

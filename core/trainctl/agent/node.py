@@ -53,6 +53,8 @@ class Node:
         self._folder = os.path.join(args.work, f"{int(time.time() * 1000)}-{args.node}")
         scratch = os.path.join(self._folder, "scratch")
         os.makedirs(scratch, mode=0o700)
+        jobs_scratch = os.path.join(scratch, "job")  # The job may empty it.
+        os.mkdir(jobs_scratch)
         self._workspace = Workspace(plan, os.path.join(self._folder, "code"))
         self._artifacts = Artifacts(plan, args.node, spool, masker)
         processes = Processes(Pump(spool.write, masker), guardian)
@@ -73,7 +75,7 @@ class Node:
         self._crew = Crew(plan, args.node, args.rejoin, link, stops, processes, spool)
         self._crew.on_attempt = self._on_attempt
         given = {
-            **self._variables(scratch),
+            **self._variables(jobs_scratch),
             **{n: secrets[n] for n in plan.secrets if n in secrets},
         }
         self._host = Host(
@@ -119,7 +121,7 @@ class Node:
         self._artifacts.copy_logs()
         with contextlib.suppress(OSError):
             os.unlink(self._session)
-        self._workspace.tidy()
+        self._workspace.tidy(all_ended=not crew.alone)
         shutil.rmtree(self._host.scratch, ignore_errors=True)
         with contextlib.suppress(OSError):
             os.rmdir(self._folder)

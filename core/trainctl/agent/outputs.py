@@ -21,9 +21,19 @@ from .link import Link
 from .packs import PackError, file_digest, unpack, write_pack
 from .plan import Json, Plan, Step
 
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.EFBIG, errno.ENOENT)
+_READ_UNASKED = re.compile(
+    r"CC|CXX|(C|CPP|CXX|LD|NVCC_?)FLAGS|\w+_ARCH_LIST|VIRTUAL_ENV|CONDA_PREFIX"
+)
+_OF_ONE_RUN = re.compile(
+    r"TRAINCTL_(RUN_ID|ATTEMPT|(OUTPUT|ARTIFACTS|SCRATCH)_DIR|\w+_(ADDR|PORT))"
+)
 SMALL = 8 << 20
 """Up to this size, a pack goes over the control connection."""
+
+
+def is_glob(pattern: str) -> bool:
+    return any(character in pattern for character in "*?[")
 
 
 class Outputs:
@@ -65,19 +75,35 @@ class Outputs:
         plan = self._plan
         if not (step.inputs and step.outputs and plan.cache_dir):
             return None
-        # The recipe's variables that the script names, and those that compilers read unasked.
-        named = set(re.findall(r"\$\{?(\w+)", step.run)) & {e["name"] for e in plan.user_env}
-        named.update(
-            name
-            for name in env
-            if re.fullmatch(r"CC|CXX|(C|CXX|LD|NVCC_?)FLAGS|\w+_ARCH_LIST", name)
-        )
-        named.update({"VIRTUAL_ENV", "CONDA_PREFIX"} & env.keys())
-        variables = {name: env.get(name) for name in sorted(named)}
+        inputs = self._through_links(self.matches(step.inputs))
+        absent = [p for p in step.inputs if not (is_glob(p) or self.matches([p]))]
+        if absent or not inputs:  # The key would stay the same, whatever is edited.
+            self._say(
+                f"step {step.name} is not cached, as its input {(absent or step.inputs)[0]!r} "
+                "matches nothing inside the code. `inputs` are relative to the code's root."
+            )
+            return None
+        named = set(re.findall(r"\$\{?(\w+)", step.run)) - set(plan.secrets)
+        variables = {
+            name: text.split(self._root)
+            for name, text in sorted(env.items())
+            if (name in named and not _OF_ONE_RUN.fullmatch(name)) or _READ_UNASKED.fullmatch(name)
+        }
         place = (plan.image, plan.machine, sys.platform, os.uname().machine, sys.version_info[:2])
-        files = [(path, self._fingerprint(path)) for path in self.matches(step.inputs)]
+        files = [(path, self._fingerprint(path)) for path in inputs]
         described = json.dumps([step.run, plan.cwd, step.outputs, place, variables, files])
         return hashlib.sha256(described.encode()).hexdigest()
+
+    def _through_links(self, paths: list[str]) -> list[str]:
+        """With all that lies behind those that are links to other folders of the code."""
+        root, found, queue = os.path.realpath(self._root), set(paths), list(paths)
+        for path in queue:
+            full = os.path.join(root, path)
+            if os.path.islink(full) and os.path.isdir(full):
+                behind = set(self.matches([os.path.realpath(full)])) - found
+                found |= behind
+                queue += behind
+        return sorted(found)
 
     def _fingerprint(self, path: str) -> str:
         full = os.path.join(self._root, path)

@@ -113,12 +113,30 @@ class _Destination:
         if not (member.isreg() or member.issym() or member.isdir()):
             raise PackError(f"refusing {member.name!r}: it is not a file, folder or symlink")
         target = self._locate(member.name)
-        self._make_room(target)
+        if os.path.islink(target):
+            self._real_folders.clear()
         if member.isdir():
+            if os.path.islink(target) or os.path.isfile(target):
+                os.unlink(target)
             os.makedirs(target, exist_ok=True)
             # Without root, later members could not be written into a read-only folder.
             os.chmod(target, member.mode & 0o777 | 0o700)
-        elif member.issym():
+            return
+        try:
+            self._create(archive, member, target)
+        except FileExistsError:
+            # In one move, as nodes may share the folder. That fails on a folder, which may hold
+            # users' work.
+            draft = os.path.join(os.path.dirname(target), f".trainctl-{os.urandom(8).hex()}")
+            try:
+                self._create(archive, member, draft)
+                os.replace(draft, target)
+            finally:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(draft)
+
+    def _create(self, archive: tarfile.TarFile, member: tarfile.TarInfo, target: str) -> None:
+        if member.issym():
             os.symlink(member.linkname, target)
             self._real_folders.clear()
             if os.utime in os.supports_follow_symlinks:
@@ -153,14 +171,3 @@ class _Destination:
                 os.makedirs(step, exist_ok=True)
                 real = step + "/"
         return real
-
-    def _make_room(self, target: str) -> None:
-        """Remove a file or symlink that is in the way. A folder stays: it may hold users' work."""
-        try:
-            mode = os.lstat(target).st_mode
-        except FileNotFoundError:
-            return
-        if not stat.S_ISDIR(mode):
-            os.unlink(target)
-        if stat.S_ISLNK(mode):
-            self._real_folders.clear()

@@ -7,6 +7,7 @@ import os
 import select
 import signal
 import subprocess
+import time
 from typing import Callable, Iterable, Mapping, Sequence
 
 from . import tree
@@ -15,6 +16,7 @@ from .guardian import Guardian, exit_code
 from .pump import Pump, Stream
 
 _SHELLS = {"bash", "sh", "dash", "zsh", "ksh"}
+_LOG_FILTERS = {"tee", "grep", "sed", "awk", "gawk", "ts"}
 _KILL_PATIENCE = 60.0
 
 
@@ -59,8 +61,14 @@ class Processes:
             left = every if timeout is None else start + timeout - self.clock.now()
             if left <= 0:
                 return False
-            if select.select([self._woken], [], [], min(left, every))[0]:
-                os.read(self._woken, 4096)
+            self._sleep(min(left, every))
+
+    def _sleep(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while select.select([self._woken], [], [], max(0, end - time.monotonic()))[0]:
+            # Without /proc every look at the processes runs `ps`, whose end is no news.
+            if os.read(self._woken, 4096).strip(bytes([signal.SIGCHLD])) or self._reap():
+                return
 
     def start(
         self,
@@ -101,15 +109,19 @@ class Processes:
         self._track(popen.pid)
         return child
 
-    def _reap(self) -> None:
+    def _reap(self) -> bool:
+        """Whether any process has ended."""
+        any_ended = False
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                any_ended = True
                 child = self._children.pop(ended[0], None)
                 if child and child.popen:
                     child.code = child.popen.returncode = exit_code(ended[1])
                     child.signalled = os.WIFSIGNALED(ended[1])
         if self._guardian:
             self._guardian.check()
+        return any_ended
 
     def _track(self, group: int) -> None:
         if self._guardian:
@@ -169,7 +181,8 @@ class Processes:
 def _fronts(processes: list[tree.Process], present: set[int]) -> list[tree.Process]:
     """The processes to ask to stop: the topmost, and through shells, which pass no signal on.
 
-    A trainer's data loaders, a `tee` and whatever a trap starts are all needed for the last save.
+    A trainer's data loaders, the readers of its output and whatever a trap starts are all needed
+    for the last save.
     """
     pids = {process.pid for process in processes}
     shells: set[int] = set()
@@ -178,7 +191,7 @@ def _fronts(processes: list[tree.Process], present: set[int]) -> list[tree.Proce
         if process.parent not in pids or (process.parent in shells and process.pid in present):
             if _is_shell(process):
                 shells.add(process.pid)
-            if process.name != "tee":
+            if process.name not in _LOG_FILTERS:
                 fronts.append(process)
     return fronts
 

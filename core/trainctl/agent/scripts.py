@@ -14,9 +14,12 @@ from .processes import Child, Processes
 
 # The script is sourced, so that its exports can be printed afterwards. They go through a pipe,
 # as they may hold secrets. The trap covers `exit 0`, and the last line a script's own trap.
+# Before 4.2.23, as on a Mac, an EXIT trap turns an error in an expansion into exit 0.
 _RUNNER = """\
 _trainctl_dump() {{ {{ set +xv; }} 2>/dev/null; {dump} >&{descriptor}; }}
-trap '[ $? != 0 ] || [ -n "${{_trainctl_dumped-}}" ] || _trainctl_dump' EXIT
+if ((BASH_VERSINFO[0] * 100000 + BASH_VERSINFO[1] * 1000 + BASH_VERSINFO[2] >= 402023)); then
+  trap '[ $? != 0 ] || [ -n "${{_trainctl_dumped-}}" ] || _trainctl_dump' EXIT
+fi
 source "$0"
 {{ _trainctl_status=$?; _trainctl_dump; }} 2>/dev/null
 _trainctl_dumped=1

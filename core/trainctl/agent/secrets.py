@@ -29,10 +29,12 @@ def read_secrets(path: str, names: Iterable[str]) -> dict[str, str]:
 
 class Masker:
     def __init__(self, secrets: Mapping[str, str]) -> None:
-        self._secrets = {name: text for name, text in secrets.items() if len(text) >= _SHORTEST}
+        # A file's last newline is not part of what must stay hidden.
+        bare = {name: text.strip() for name, text in secrets.items()}
+        self._secrets = {name: text for name, text in bare.items() if len(text) >= _SHORTEST}
         forms: set[str] = set()
         for text in self._secrets.values():
-            lines = [line.strip() for line in text.strip().splitlines()]
+            lines = [line.strip() for line in text.splitlines()]
             forms.update(line for line in lines if len(line) >= _SHORTEST_LINE or len(lines) == 1)
             forms.update((json.dumps(text)[1:-1], repr(text)[1:-1]))
         encoded = {os.fsencode(form) for form in forms if len(form) >= _SHORTEST}

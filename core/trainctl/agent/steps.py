@@ -13,7 +13,7 @@ from .crew import Crew, Ending
 from .environment import Exports
 from .failures import FINAL, NodeError
 from .host import Host
-from .outputs import Outputs
+from .outputs import Outputs, is_glob
 from .packs import PackError
 from .plan import Json, Step
 from .scripts import Result, run_script, write_script
@@ -210,7 +210,7 @@ class Steps:
     def _check_outputs(self, step: Step) -> None:
         for pattern in self.outputs.missing(step.outputs):
             message = f"step {step.name} made nothing that matches its output {pattern!r}"
-            if not any(character in pattern for character in "*?["):
+            if not is_glob(pattern):
                 advice = "`outputs` are relative to the code's root."
                 raise failures.cannot_run(self._host.node, message, advice, step.name)
             self._spool.note(message)

@@ -19,6 +19,7 @@ class Workspace:
         self.root = folder if self._ours else os.getcwd()
         self.cwd = os.path.normpath(os.path.join(self.root, plan.cwd))
         self._copies: dict[str, int] = {}
+        self._links: list[str] = []
         self._before_workers: dict[str, int] | None = None
 
     def unpack(self, blobs: str) -> None:
@@ -30,7 +31,8 @@ class Workspace:
             self._copies = dict(self._files())
         if not os.path.isdir(self.cwd):
             raise PackError(f"`code.cwd` is {self._plan.cwd!r}, and the code has no such folder")
-        self._link_persisted(self.cwd, self._plan.output_dir)
+        own = self.root if self._ours else None
+        self._links = self._link_persisted(self.cwd, self._plan.output_dir, own)
 
     def copy_for_rehearsal(self, folder: str, output_dir: str) -> tuple[str, str]:
         """A throw-away root and working directory."""
@@ -44,21 +46,31 @@ class Workspace:
             persisted = {path.split("/")[0] for path in self._plan.persist}
             for name in set(os.listdir(self.cwd)) - persisted:
                 os.symlink(os.path.join(self.cwd, name), os.path.join(cwd, name))
-        self._link_persisted(cwd, output_dir)
+        self._link_persisted(cwd, output_dir, folder)
         return folder, cwd
 
-    def _link_persisted(self, cwd: str, output_dir: str) -> None:
+    def _link_persisted(self, cwd: str, output_dir: str, own: str | None) -> list[str]:
+        """Gives the links that it made. Only in the folder `own` may one take another's place."""
+        made = []
         for path in map(os.path.normpath, self._plan.persist):
             link, target = os.path.join(cwd, path), os.path.join(output_dir, path)
             os.makedirs(target, exist_ok=True)
-            if os.path.realpath(link) == os.path.realpath(target):
-                continue
-            if os.path.lexists(link) and not os.path.islink(link):
-                raise PackError(f"`persist` cannot link {link} to the output folder: it exists")
+            if os.path.lexists(link):
+                if os.path.realpath(link) == os.path.realpath(target):
+                    continue
+                # Elsewhere it is the user's, or another run saves through it.
+                inside = own and f"{os.path.realpath(os.path.dirname(link))}/".startswith(f"{own}/")
+                if not (inside and os.path.islink(link)):
+                    raise PackError(
+                        f"`persist` cannot link {link} to the output folder: it exists. "
+                        "If no other run uses it, move it away"
+                    )
             os.makedirs(os.path.dirname(link), exist_ok=True)
             draft = f"{link}.{os.urandom(4).hex()}"
             os.symlink(target, draft)
             os.replace(draft, link)
+            made.append(link)
+        return made
 
     def note_copies(self, paths: list[str]) -> None:
         """These files are a step's outputs, which can be made again."""
@@ -81,11 +93,14 @@ class Workspace:
             if before.get(path) != changed and not os.path.islink(os.path.join(self.root, path))
         )
 
-    def tidy(self) -> None:
+    def tidy(self, all_ended: bool) -> None:
         """Remove what is only a copy. Anything else that the job left stays."""
+        if self._ours or all_ended:  # Other nodes may share a folder that is not ours.
+            for link in filter(os.path.islink, self._links):
+                with contextlib.suppress(OSError):
+                    os.unlink(link)
         if not self._ours:
             return
-        links = {os.path.normpath(os.path.join(self.cwd, path)) for path in self._plan.persist}
         for folder, subfolders, names in os.walk(self.root, topdown=False):
             for name in (*names, *subfolders):
                 path = os.path.join(folder, name)
@@ -94,7 +109,7 @@ class Workspace:
                         self._copies.get(path[len(self.root) + 1 :]) == os.lstat(path).st_mtime_ns
                     )
                     bytecode = name.endswith(".pyc") and folder.endswith("/__pycache__")
-                    if copy or bytecode or (path in links and os.path.islink(path)):
+                    if copy or bytecode:
                         os.unlink(path)
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
