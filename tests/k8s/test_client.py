@@ -10,7 +10,7 @@ import pytest
 from trainctl import TrainctlError, UnreachableError
 from trainctl_k8s import api as api_module
 from trainctl_k8s.api import Api
-from trainctl_k8s.kinds import JOB, JOBSET, POD
+from trainctl_k8s.kinds import JOB, JOBSET, POD, SECRET
 from trainctl_k8s.pods import Pod
 from trainctl_k8s.tail import Tail
 
@@ -91,6 +91,21 @@ def test_a_create_whose_answer_was_lost_makes_one_job(server):
     assert server.requests[0][1] == "/apis/batch/v1/namespaces/n/jobs?fieldValidation=Strict"
 
 
+def test_a_lost_answer_needs_no_right_to_read_a_secret(server):
+    secret = SECRET.new({"name": "a"})
+    forbidden = 403, {"message": 'User "u" cannot get resource "secrets"'}
+    server.answers = [DROP, (409, {"message": "exists"}), forbidden]
+    assert Api(None, None).create(SECRET, secret) == secret
+
+
+def test_a_clash_over_the_namespaces_quota_is_tried_again(server):
+    job = JOB.new({"name": "a"})
+    clash = {"reason": "Conflict", "message": "Operation cannot be fulfilled on resourcequotas"}
+    server.answers = [(409, clash), (201, job)]
+    assert Api(None, None).create(JOB, job) == job
+    assert [method for method, *_ in server.requests] == ["POST", "POST"]
+
+
 def test_anothers_job_of_that_name_is_not_taken_over(server):
     server.answers = [(409, {"message": "exists"}), (200, JOB.new({"name": "a"}))]
     with pytest.raises(TrainctlError, match="exists"):
@@ -120,6 +135,14 @@ def test_a_server_that_never_answers_times_out(server, monkeypatch):
         server.log_in("first")
         with pytest.raises(UnreachableError, match=r"cannot reach the cluster.*timed out"):
             Api(None, None).items(POD)
+
+
+def test_no_proxy_is_honoured(server, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        server.answers = [(200, {"items": []})]
+        assert Api(None, None).items(POD) == []
 
 
 def test_a_missing_crd_is_named(server):

@@ -6,8 +6,10 @@ import time
 import pytest
 
 from k8s.rendering import request_for
+from trainctl import Failure, RunInfo
 from trainctl.registry import Registry
-from trainctl_k8s.handle import Address, Handle
+from trainctl.runs.status import status_of
+from trainctl_k8s.handle import Address, Ending, Handle
 from trainctl_k8s.observe import observe
 
 pytestmark = pytest.mark.usefixtures("sandbox")
@@ -72,7 +74,7 @@ def pod(node, phase="Running", state=None, age=8000, **metadata):
 
 
 def verdict(node, kind="exit", age=60):
-    fields = {"state": "failed", "agreed": True, "failure": {"kind": kind}}
+    fields = {"state": "failed", "agreed": True, "failure": {"kind": kind, "message": ""}}
     return {"type": "verdict", "node": node, "time": NOW - age, **fields}
 
 
@@ -84,6 +86,15 @@ def exited(node, code, said=None, age=60):
 
 def waiting(node, reason="ContainerCreating", **metadata):
     return pod(node, "Pending", {"waiting": {"reason": reason}}, **metadata)
+
+
+def placed(item, age):
+    return {**item, "status": {**item["status"], "startTime": ago(age)}}
+
+
+def result(job):
+    info = {"name": "n", "backend": "k8s", "scheduler": "job", "target": None, "output_dir": "/o"}
+    return status_of(RunInfo(id="r", nodes=2, created=0, **info), observe(job))
 
 
 def event(reason, age, kind="Warning"):
@@ -128,6 +139,16 @@ def test_only_a_peer_that_shares_the_verdict_may_take_long_to_end(said, is_stopp
             False,
         ),
         ([waiting(0, "ImagePullBackOff", age=300)], [event("Failed", 200)], False),  # a replacement
+        # The kubelet shows its last failure for as long as the next try takes.
+        (
+            [waiting(0, "ImagePullBackOff")],
+            [event("Failed", 900), event("Pulling", 890, "Normal")],
+            False,
+        ),
+        ([placed(waiting(0, "ErrImagePull"), 5)], [], False),  # after hours of waiting for a node
+        ([placed(waiting(0, "ErrImagePull"), 200)], [], True),
+        ([], [event("FailedCreate", 7000)], True),
+        ([], [event("FailedCreate", 8500)], False),  # pods have been made since
     ],
 )
 def test_only_lasting_trouble_stops_a_job(pods, events, is_stopped):
@@ -142,9 +163,31 @@ def test_a_job_that_no_controller_takes_up_is_given_up():
     assert cluster.top is None
 
 
-def test_a_job_failed_by_a_pod_that_is_gone_was_preempted():
-    failed = {"type": "Failed", "reason": "PodFailurePolicy", "message": "exit code 125"}
-    assert observe(handle(Cluster([], [failed]))).failure.kind == "preempted"
+def test_a_stop_that_a_client_left_half_done_is_finished_by_the_next():
+    cluster = Cluster([waiting(0, "ImagePullBackOff"), pod(1)])
+    ending = Ending(failure=Failure(kind="image", message="no such image"))
+    cluster.top["metadata"]["annotations"] = ending.annotation()
+    assert observe(handle(cluster)).reason == "stopping"
+    assert {"spec": {"activeDeadlineSeconds": 1}} in cluster.changes
+
+
+@pytest.mark.parametrize(("age", "kind"), [(5, "preempted"), (3600, "unknown")])
+def test_a_failed_job_with_no_pods_was_preempted_unless_it_failed_long_ago(age, kind):
+    failed = {"type": "Failed", "reason": "FailedIndexes", "lastTransitionTime": ago(age)}
+    assert result(handle(Cluster([], [failed]))).failure.kind == kind
+
+
+@pytest.mark.parametrize(("pods", "state"), [([], "succeeded"), ([exited(0, 0)], "failed")])
+def test_a_complete_job_has_succeeded_unless_its_pods_show_that_no_agent_ran(pods, state):
+    job = handle(Cluster(pods, [{"type": "Complete", "lastTransitionTime": ago(50)}]))
+    job.remember(verdict(0, "preempted", age=8500))
+    assert result(job).state == state
+
+
+def test_pods_that_a_deleted_job_left_behind_keep_nobody_waiting():
+    cluster = Cluster([exited(0, 1, verdict(0))])
+    cluster.top = None
+    assert observe(handle(cluster)).state == "ended"
 
 
 def test_a_verdict_from_before_these_pods_is_not_the_result():

@@ -1,3 +1,4 @@
+import base64
 import os
 import re
 import subprocess
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 import trainctl_k8s as k8s
 from k8s.rendering import by_name, pod_of, rendered, request_for, template_of, top_of
 from trainctl import Mount, UsageError
+from trainctl_k8s.kinds import CONFIG_MAP
 from trainctl_k8s.names import dns_name
 
 pytestmark = pytest.mark.usefixtures("sandbox")
@@ -160,6 +162,10 @@ def test_a_patch_merges_by_name_under_every_scheduler(scheduler):
 SLICED = {"machine": "gb200-nvl72", "queue": "q", "topology_slices": "rack"}
 
 
+def patching_node(**fields):
+    return {"options": {"pod_patch": {"spec": {"containers": [{"name": "node", **fields}]}}}}
+
+
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
@@ -173,6 +179,12 @@ SLICED = {"machine": "gb200-nvl72", "queue": "q", "topology_slices": "rack"}
         ({"options": {"pod_patch": {"spec": {"containers": [{"name": "x"}]}}}}, "option sidecars"),
         ({"options": {"pod_patch": {"spec": {"volumes": "x"}}}}, "spec.volumes must be a list"),
         ({"options": {"pod_patch": {"spec": {"restartPolicy": "Always"}}}}, "restartPolicy"),
+        ({"options": {"pod_patch": {"spec": {"volumes": None}}}}, "cannot remove volumes"),
+        (patching_node(command=["python", "train.py"]), "cannot change command"),
+        (patching_node(args=["--fast"]), "cannot change command or args"),
+        (patching_node(image=None), r"containers\[0\].image must be text"),
+        (patching_node(volumeMounts=[{"name": "v"}]), r"\].mountPath must be text"),
+        ({"options": {"sidecars": [{"name": None}]}}, "name must be text"),
         ({"options": {"tolerations": ["gpu"]}}, "tolerations must be a map"),
         ({"options": {"volumes": {"v": {"source": "x"}}}}, "must be a map"),
         ({"pieces": [Mount(name="m", claim="c", at="/trainctl/work")]}, "in trainctl's way"),
@@ -193,6 +205,13 @@ def test_large_code_needs_a_claim(sandbox):
         request_for(code=".")
     objects = rendered("job", {"workdir_claim": "nfs"}, code=".")
     assert list(objects["ConfigMap"]["binaryData"]) == ["agent.pyz"]
+
+
+def test_the_agent_leaves_the_room_for_code_that_the_manual_promises(sandbox):
+    (sandbox.project / "table.bin").write_bytes(os.urandom(700 << 10))
+    files = dict(request_for("pytorchjob", code=".").data.owned({}))[CONFIG_MAP]
+    contents = [*map(base64.b64decode, files["binaryData"].values()), *files["data"].values()]
+    assert 700 << 10 < sum(map(len, contents)) < 1 << 20
 
 
 def test_an_output_folder_on_no_volume_draws_a_warning():

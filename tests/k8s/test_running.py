@@ -104,6 +104,50 @@ def test_the_traceback_outlives_the_pod_that_printed_it(cluster):
     assert "ZeroDivisionError" in harness.sandbox.cli("logs", run.id, code=0).stdout
 
 
+def test_a_success_outlives_all_of_its_pods(cluster):
+    """They go with their nodes, which an autoscaler removes soon after the job."""
+    harness = cluster("trainjob", storage=False)
+    # As much code as can travel with a job.
+    (harness.sandbox.project / "table.bin").write_bytes(os.urandom(700 << 10))
+    harness.sandbox.recipe(run="test -s table.bin")
+    run = harness.launch()
+    eventually(lambda: harness.objects("trainjobs")[0].get("status", {}).get("conditions"), "end")
+    harness.namespace.kubectl("delete", "pods", "--all")
+    assert run.status().state == "succeeded"
+
+
+def test_a_stored_log_that_was_cut_short_does_not_hide_the_pods_own(cluster):
+    harness = cluster()
+    harness.sandbox.recipe(nodes=2, run='echo "from $RANK"')
+    run = harness.launch()
+    assert run.wait(200).state == "succeeded"
+    for log in harness.shared.rglob("node0-*.log"):
+        log.write_bytes(b"")
+    harness.namespace.kubectl("delete", "pod", harness.pods(run.id, 1)[0]["metadata"]["name"])
+    assert sorted(text for text in texts(run) if "from" in text) == ["from 0", "from 1"]
+
+
+def test_a_cancelled_job_keeps_its_nvlink_domain_while_it_saves(cluster):
+    class Rack:
+        @trainctl.hookimpl
+        def trainctl_machines(self):
+            return [trainctl.Machine(name="rack", summary="NVLink with no GPUs", nvlink_nodes=18)]
+
+    harness = cluster("jobset", machine="rack")
+    harness.sandbox.recipe(run=f'trap "" TERM; {READY}; {AWAIT_GO}', stop={"grace": "1h"})
+    registry = trainctl.Registry(extra={"rack": Rack()})
+    run = trainctl.submit(trainctl.plan(trainctl.load_recipe(), target=TARGET, registry=registry))
+    harness.await_files("ready0")
+    eventually(lambda: run.status().state == "running", "it to run")
+    run.cancel()
+    eventually(lambda: not harness.objects("jobs,secrets,configmaps"), "the rest to be collected")
+    (domain,) = harness.objects("computedomains")
+    assert "deletionTimestamp" not in domain["metadata"]
+    (harness.shared / "go").touch()
+    assert run.wait(200).state == "cancelled"
+    eventually(lambda: not harness.objects(), "nothing to be left")
+
+
 def test_a_second_machine_lists_reads_enters_and_cancels(cluster):
     harness = cluster("jobset", storage=False)
     harness.sandbox.recipe(nodes=2, env={"WHO": "me"}, run=f"echo up; {READY}; {FOREVER}")

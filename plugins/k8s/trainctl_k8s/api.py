@@ -65,7 +65,7 @@ class Api:
         try:
             return self._json("create", kind, body=body, query=query)
         except ApiError as error:
-            found = self.get(kind, body["metadata"]["name"]) if error.status == 409 else None
+            found = self._namesake(kind, body) if error.status == 409 else None
             if found is None or not _same_run(found, body):
                 raise
             return found
@@ -121,7 +121,8 @@ class Api:
                 f"the cluster refused the credentials of the context {self.connection.context}; "
                 f"log in again. {login_error}".strip()
             )
-        if status == 429 or status >= 500:
+        # A Conflict comes from two requests that count against one ResourceQuota at once.
+        if status == 429 or status >= 500 or answer.get("reason") == "Conflict":
             return UnreachableError(f"the cluster could not {verb} {kind.resource}: {message}")
         if status == 403 and f"cannot {verb} resource" in message:
             resource = f"{kind.resource}/{name.partition('/')[2]}".rstrip("/")
@@ -133,6 +134,14 @@ class Api:
                 status, f"{text}: that CRD is not installed. It needs {kind.comes_with}"
             )
         return ApiError(status, f"the cluster refused to {verb} the {kind.name}{where}: {message}")
+
+    def _namesake(self, kind: Kind, body: Json) -> Json | None:
+        try:
+            return self.get(kind, body["metadata"]["name"])
+        except ApiError as error:
+            if error.forbidden:  # as a job's Secret is, to the least role
+                return body
+            raise
 
     def _json(
         self,

@@ -60,6 +60,8 @@ def connect(context: str | None) -> Connection:
         else:
             name, namespace = _load(os.pathsep.join(files), context, configuration)
         configuration.connection_pool_maxsize = 32
+        # Release 35 of the client reads this, and then discards it.
+        configuration.no_proxy = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
         pool = client.rest.RESTClientObject(configuration).pool_manager
     except TrainctlError:
         raise

@@ -18,7 +18,7 @@ def resources(plan: Plan) -> Json:
     asked: Json = {d.resource: d.count for d in devices if d and d.resource and d.count}
     asked |= {piece.name: piece.quantity for piece in plan.pieces_of(Resource)}
     asked |= pruned({"memory": options.memory, **options.resources})
-    limits = {name: int(n) if str(n).isdigit() else n for name, n in asked.items()}
+    limits = {name: int(n) if str(n).isdecimal() else n for name, n in asked.items()}
     requests = dict(limits)
     if options.cpu:
         requests["cpu"] = options.cpu

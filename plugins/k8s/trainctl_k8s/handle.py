@@ -12,10 +12,12 @@ import attrs
 from trainctl import Event, Failure, Ref, TrainctlError
 from trainctl_k8s import names
 from trainctl_k8s.api import Api, ApiError
-from trainctl_k8s.kinds import EVENT, JOB, POD, Json, Kind, condition, dig
+from trainctl_k8s.kinds import COMPUTE_DOMAIN, EVENT, JOB, POD, Json, Kind, condition, dig
 from trainctl_k8s.pods import Pod
 
 _SETTLE_SECONDS = 0.5
+_MOST_OWNERS = 128
+_SUCCESSES = ("Complete", "Completed", "Succeeded")
 
 
 @attrs.frozen(kw_only=True)
@@ -136,12 +138,14 @@ class Handle:
 
     def cancel(self, *, force: bool) -> None:
         pods = [pod for pod in self.pods() if not pod.finished]
-        # Otherwise the agents would take the deletion's TERM for a preemption.
-        for pod in sorted((p for p in pods if p.running), key=lambda pod: pod.node)[:1]:
+        running = sorted((pod for pod in pods if pod.running), key=lambda pod: pod.node)
+        if running:
+            self._leave_domain_to(running)
+            # Otherwise the agents would take the deletion's TERM for a preemption.
             with contextlib.suppress(TrainctlError):
-                self._write_stop_file(pod, "cancelled\nkill\n" if force else "cancelled\n")
+                self._write_stop_file(running[0], "cancelled\nkill\n" if force else "cancelled\n")
                 time.sleep(_SETTLE_SECONDS)
-        self.remove(Ending(cancelled=True))
+        self.remove(Ending(cancelled=True), all_owned=bool(running))
         for pod in pods if force else ():
             with contextlib.suppress(ApiError):
                 self.api.delete(POD, pod.name, grace=1)
@@ -163,7 +167,7 @@ class Handle:
                 return
         self.remove(ending)
 
-    def remove(self, ending: Ending | None) -> None:
+    def remove(self, ending: Ending | None, *, all_owned: bool = False) -> None:
         """Delete the job and all that it owns. An Event, which expires by itself, says why."""
         name = self.address.name
         self.api.delete(self.controller.kind, name)
@@ -172,9 +176,17 @@ class Handle:
             with contextlib.suppress(TrainctlError):
                 self.api.create(EVENT, self._last_event(ending))
         # The garbage collector would do this too, except for parts that have no owner yet.
-        for api_version, kind, plural, part in self.address.parts:
+        for api_version, kind, plural, part in () if all_owned else self.address.parts:
             with contextlib.suppress(ApiError):
                 self.api.delete(Kind(api_version, kind, plural), part)
+
+    def _leave_domain_to(self, pods: list[Pod]) -> None:
+        """Deleting a ComputeDomain ends NVLink between the nodes, which a last save may need."""
+        owners = [owner_reference(POD, pod.item) for pod in pods[:_MOST_OWNERS]]
+        for _, kind, _, part in self.address.parts:
+            if kind == COMPUTE_DOMAIN.name:
+                with contextlib.suppress(ApiError):
+                    self.api.patch(COMPUTE_DOMAIN, part, {"metadata": {"ownerReferences": owners}})
 
     def _last_event(self, ending: Ending) -> Json:
         kind, name = self.controller.kind, self.address.name
@@ -200,6 +212,16 @@ class Handle:
             list(channel.output())
 
 
+def owner_reference(kind: Kind, item: Json) -> Json:
+    """Without blockOwnerDeletion: Trainer's runtime would wait for its own owner."""
+    identity = {field: item["metadata"][field] for field in ("name", "uid")}
+    return {"apiVersion": kind.api_version, "kind": kind.name, **identity}
+
+
 def final_condition(top: Json | None) -> Json | None:
     # Failure first: a PyTorchJob can have both.
-    return condition(top, "Failed", "FailureTarget", "Complete", "Completed", "Succeeded")
+    return condition(top, "Failed", "FailureTarget", *_SUCCESSES)
+
+
+def has_succeeded(item: Json) -> bool:
+    return dig(final_condition(item), "type") in _SUCCESSES

@@ -53,14 +53,16 @@ class History:
         if not pods and ending and ending.failure and ending.failure.kind in _NEVER_STARTED:
             return []
         lacking: set[int] = set()
-        if not top or ending or final_condition(top):
-            whole = [t.pod for t in tails if t.pod.running or (t.has_verdict and not t.has_gap)]
+        whole = [t.pod for t in tails if t.pod.running or (t.has_verdict and not t.has_gap)]
+        # The controller may say so only seconds after `observe` has.
+        is_over = every_pod and all(pod.finished for pod in every_pod)
+        if is_over or not top or ending or final_condition(top):
             lacking = self._nodes - {pod.node for pod in whole}
 
         notes, replaced = [], were_replaced(every_pod)
         if (lacking or replaced) and job.address.mover:
             try:
-                lacking -= self._fetch_stored(pods)
+                lacking -= self._fetch_stored(pods, whole)
             except TrainctlError as error:
                 notes.append(f"cannot read the logs in {job.address.artifacts}: {error}")
         elif replaced:
@@ -82,8 +84,8 @@ class History:
                 file.writelines(tail.take())
         return tail
 
-    def _fetch_stored(self, pods: list[Pod]) -> set[int]:
-        """A stored log is whole, so it takes the place of its pod's. Gives the nodes found."""
+    def _fetch_stored(self, pods: list[Pod], whole: list[Pod]) -> set[int]:
+        """Gives the nodes found. A whole log stays, as a full disk may have cut its stored copy."""
         address, found = self._job.address, set()
         assert address.mover and address.artifacts
         with Mover(self._job.api, address.mover, address.stuck_timeout) as mover:
@@ -93,7 +95,8 @@ class History:
                     continue
                 node, started = int(match[2]), int(match[3]) / 1000
                 writer = next((p for p in pods if p.node == node and _spans(p, started)), None)
-                if writer and not writer.verdict:
+                is_whole = writer and writer in whole and not writer.status.get("restartCount")
+                if writer and (is_whole or not writer.verdict):
                     continue
                 with open(self._path / match[1], "wb") as file:
                     file.writelines(mover.read(path, size))

@@ -208,7 +208,10 @@ class Mover:
                 pulling = pod and dig(pod.item, "spec", "nodeName") and wait.stuck_since is None
                 if waited > (_PULL_SECONDS if pulling else self._patience):
                     reason = wait.reason.replace("node 0", "its pod", 1)
-                    raise TrainctlError(f"the data mover could not start: {reason}")
+                    raise TrainctlError(
+                        f"the data mover could not start: {reason}. With the option mover_image "
+                        "it can run on any node, and stuck_timeout sets how long it may wait"
+                    )
             time.sleep(pause)
             pause = min(pause * 1.2, 2)
 

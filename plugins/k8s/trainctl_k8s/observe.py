@@ -6,18 +6,17 @@ import contextlib
 import time
 from collections.abc import Sequence
 
-import attrs
-
 from trainctl import Event, Failure, Observation, TrainctlError
 from trainctl_k8s import waiting
 from trainctl_k8s.api import ApiError
-from trainctl_k8s.handle import Ending, Handle, final_condition
+from trainctl_k8s.handle import Ending, Handle, final_condition, has_succeeded
 from trainctl_k8s.kinds import Json, dig, epoch
 from trainctl_k8s.pods import Pod, newest, were_replaced
 from trainctl_k8s.tail import last_events
 
 _STRAGGLER_SECONDS = 30
 _EVENTS_SECONDS = 10
+_FRESH_SECONDS = 120
 _LIKELIEST_CAUSE = ("oom", "image", "step", "unschedulable", "preempted", "node_lost", "unknown")
 
 
@@ -31,16 +30,20 @@ def observe(job: Handle) -> Observation:
     ending = job.recall(top)
 
     if not top or "deletionTimestamp" in top["metadata"]:
-        if live and not ending:
-            job.ending = ending = Ending(cancelled=True)
-        if live or any(pod.finished and not pod.deleted for pod in pods):
+        if live:
+            job.ending = ending or Ending(cancelled=True)
             return Observation(state="running", reason="stopping")
         return _ended(job, current, ending, None, "it was deleted before its result was seen")
 
     final = final_condition(top)
+    if ending and not final and not all(pod.deleted for pod in live):
+        with contextlib.suppress(ApiError):  # the client that began this may not have finished
+            job.halt(ending, has_pods=True)
     if final or ending:
         if live:
             return Observation(state="running", reason="stopping")
+        if final and not pods and not ending and has_succeeded(job.lineage(top)[0][-1]):
+            return Observation(state="ended", events=[_success(final)])
         return _ended(job, current, ending, final, str(dig(final, "message") or ""))
     if len(current) == job.address.nodes and all(pod.phase == "Succeeded" for pod in current):
         return _ended(job, current, None, None, "")
@@ -71,7 +74,7 @@ def _wait(
             )
     starting = [pod for pod in current if pod.phase == "Pending" and not pod.deleted]
     if len(current) < job.address.nodes and not any(pod.exit for pod in current):
-        wait = waiting.missing_pods(job, top, has_some=bool(pods))
+        wait = waiting.missing_pods(job, top, pods)
         if not starting or not wait.reason.endswith("made"):
             return wait
     if starting:
@@ -116,7 +119,7 @@ def _ended(
     events = [*_verdicts(job, pods), *(ending.events if ending else ())]
     failure = ending.failure if ending else _cause(pods)
     if final and final["type"].startswith("Fail") and not (ending or failure or events):
-        failure = _vanished(final)
+        failure = _vanished(job, final)
     allocation = max((pod.allocation for pod in pods), default=0)
     return Observation(
         state="ended",
@@ -154,13 +157,29 @@ def _cause(pods: Sequence[Pod]) -> Failure | None:
     return min(causes, key=lambda cause: _LIKELIEST_CAUSE.index(cause.kind), default=None)
 
 
-def _vanished(final: Json) -> Failure | None:
-    """A pod that fails by itself stays, so the one that failed this job was taken away."""
+def _success(final: Json) -> Event:
+    """For pods that went with their nodes. Each exited with 0, as agents do only on success."""
+    fields = {"state": "succeeded", "agreed": True, "exit_code": 0}
+    return {"type": "verdict", "node": 0, "time": _time_of(final), **fields}
+
+
+def _vanished(job: Handle, final: Json) -> Failure:
+    """A pod that fails by itself stays for a while, so one that is gone at once was taken away."""
     said = f"{final.get('reason')}: {final.get('message')}"
-    failure = Failure(kind="preempted", message="a pod was evicted or deleted", evidence=said)
     if "deadline" in said.lower():
-        return attrs.evolve(failure, kind="time_limit", message="the cluster's deadline passed")
-    return None if "backoff" in said.lower() or "FailedJobs" in said else failure
+        return Failure(kind="time_limit", message="the cluster's deadline passed", evidence=said)
+    is_fresh = job.api.now() - _time_of(final) < _FRESH_SECONDS
+    if is_fresh and "backoff" not in said.lower() and "FailedJobs" not in said:
+        return Failure(kind="preempted", message="a pod was evicted or deleted", evidence=said)
+    advice = "With the option workdir_claim, the logs outlast the pods."
+    if job.address.mover:
+        advice = "`trainctl logs` reads what they left in the output folder."
+    message = "the job failed, and the pods that knew why are gone"
+    return Failure(kind="unknown", message=message, evidence=said, advice=advice)
+
+
+def _time_of(final: Json) -> float:
+    return epoch(when) if (when := final.get("lastTransitionTime")) else time.time()
 
 
 def _recent_events(job: Handle, pod: Pod) -> Sequence[Event]:

@@ -13,6 +13,7 @@ from trainctl_k8s import devices, names, pieces
 from trainctl_k8s.kinds import Json, dig, pruned
 from trainctl_k8s.merge import merged, plain
 from trainctl_k8s.options import KubernetesOptions
+from trainctl_k8s.patch import patched
 from trainctl_k8s.payload import PLAN_KEY, RESTARTS_KEY
 from trainctl_k8s.placement import topology_annotations
 from trainctl_k8s.storage import OWN_PREFIX, Storage, storage
@@ -80,7 +81,7 @@ def pod_template(plan: Plan, wiring: Wiring, blobs_dir: str) -> Json:
     template = {"metadata": _metadata(plan), "spec": pruned(spec)}
     for patch in (*(piece.patch for piece in plan.pieces_of(pieces.PodPatch)), options.pod_patch):
         if patch is not None:
-            template = _patched(template, plain(patch))
+            template = patched(template, plain(patch))
     return _with_writable_tmp(template)
 
 
@@ -210,6 +211,8 @@ def _init_containers(plan: Plan, options: KubernetesOptions, store: Storage) -> 
             name = f"{option.removesuffix('s').replace('_', '-')}-{index}"
             base = {"name": name, **defaults, "volumeMounts": mounts, **extra}
             containers.append(merged(base, given))
+            if not isinstance(containers[-1].get("name"), str):
+                raise UsageError(f"in the option {option}, a container's name must be text")
     return list({str(container["name"]): pruned(container) for container in containers}.values())
 
 
@@ -236,40 +239,6 @@ def _maps(items: Iterable[Any], option: str) -> list[Json]:
     if not all(isinstance(item, dict) for item in maps):
         raise UsageError(f"each item of the option {option} must be a map, as in a pod's spec")
     return maps
-
-
-def _patched(template: Json, patch: Any) -> Json:
-    if not isinstance(patch, dict) or set(patch) - {"metadata", "spec"}:
-        raise UsageError(
-            "a pod patch is laid over the pod template, so it is a map of `metadata` and `spec`, "
-            "such as {spec: {schedulerName: mine}}"
-        )
-    result: Json = merged(template, patch)
-    for path, shape in _SHAPES.items():
-        value = dig(result, *path) or shape()
-        items = value if isinstance(value, list) else []
-        if not isinstance(value, shape) or not all(isinstance(dig(i, "name"), str) for i in items):
-            what = "a map" if shape is dict else "a list of maps, each with a name"
-            raise UsageError(f"in a pod patch, {'.'.join(path)} must be {what}")
-    if [c["name"] for c in dig(result, "spec", "containers") or ()] != [names.CONTAINER]:
-        raise UsageError(
-            f"a pod patch can change only the container named `{names.CONTAINER}`. Another would "
-            "keep the pod alive after the job, so add it with the option sidecars"
-        )
-    if dig(result, "spec", "restartPolicy") != "Never":
-        raise UsageError("a pod patch cannot change restartPolicy; set `restarts` or `requeues`")
-    return result
-
-
-_SHAPES: dict[tuple[str, ...], type] = {
-    ("metadata",): dict,
-    ("metadata", "labels"): dict,
-    ("metadata", "annotations"): dict,
-    ("spec", "nodeSelector"): dict,
-    ("spec", "containers"): list,
-    ("spec", "initContainers"): list,
-    ("spec", "volumes"): list,
-}
 
 
 def _with_writable_tmp(template: Json) -> Json:

@@ -6,7 +6,7 @@ import attrs
 
 from trainctl import Mount, Plan, UsageError
 from trainctl_k8s import names
-from trainctl_k8s.kinds import Json
+from trainctl_k8s.kinds import Json, dig
 from trainctl_k8s.merge import plain
 from trainctl_k8s.options import KubernetesOptions
 from trainctl_k8s.pieces import BucketVolume, Volume
@@ -47,9 +47,9 @@ def storage(plan: Plan) -> Storage:
     claims: dict[str, str] = {}
     for volume in wanted.values():
         name, source = names.dns_name(volume.name), plain(volume.source)
-        if claim := source.get("persistentVolumeClaim", {}).get("claimName"):
+        if claim := dig(source, "persistentVolumeClaim", "claimName"):
             # A pod that names one claim in two volumes may never start.
-            name = claims.setdefault(claim, name)
+            name = claims.setdefault(str(claim), name)
         volumes.setdefault(name, {"name": name, **source})
         by_name[volume.name] = {"name": name, **({"readOnly": True} if volume.read_only else {})}
         if volume.at:

@@ -11,7 +11,7 @@ import attrs
 from trainctl import Plan, Progress, TrainctlError
 from trainctl_k8s import names
 from trainctl_k8s.api import Api, ApiError
-from trainctl_k8s.handle import Handle
+from trainctl_k8s.handle import Handle, owner_reference
 from trainctl_k8s.kinds import CONFIG_MAP, SECRET, Json, Kind, dig
 from trainctl_k8s.merge import merged
 from trainctl_k8s.mover import Mover
@@ -89,15 +89,13 @@ class Submission:
         try:
             for kind, body in self.workload.before:
                 api.create(kind, body)
-            top = self._create_top(api)
-            # Without blockOwnerDeletion: Trainer's runtime would wait for its own owner.
-            owner = {field: top[field] for field in ("apiVersion", "kind")}
-            owner |= {field: top["metadata"][field] for field in ("name", "uid")}
+            owner = owner_reference(self.kind, self._create_top(api))
             ownership = {"metadata": {"ownerReferences": [owner]}}
-            for kind, body in owned:
-                api.create(kind, merged(body, ownership))
             for kind, body in self.workload.before:
                 api.patch(kind, body["metadata"]["name"], ownership)
+            # No pod runs before the ConfigMap, which comes last, so by then all has an owner.
+            for kind, body in owned:
+                api.create(kind, merged(body, ownership))
         except BaseException:
             with contextlib.suppress(TrainctlError):
                 job.remove(None)

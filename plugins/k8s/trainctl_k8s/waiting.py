@@ -70,24 +70,26 @@ def suspension(job: Handle, top: Json) -> Wait | None:
     return Wait(f"waiting for quota in the queue {queue}")
 
 
-def missing_pods(job: Handle, top: Json, *, has_some: bool) -> Wait:
+def missing_pods(job: Handle, top: Json, pods: Sequence[Pod]) -> Wait:
     """The last object that exists failed to make the next, and its events say why."""
     lineage, whole = job.lineage(top)
     maker = lineage[-1]
     conditions = dig(top, "status", "conditions") or ()
     resumed = max((c.get("lastTransitionTime") or "" for c in conditions), default="")[:19]
+    # A large job's events are throttled, so a pod may be the only sign that a refusal has passed.
+    progress = max([resumed, *(pod.item["metadata"]["creationTimestamp"][:19] for pod in pods)])
     refusals = [
         event
         for event in latest_warnings(events_of(job.api, maker))
-        if event.get("reason") in _REFUSALS and _last_seen(event) >= resumed
+        if event.get("reason") in _REFUSALS and _last_seen(event) >= progress
     ]
     if refusals:
         text = refusals[-1].get("message", "")
         if "exceeded quota" in text:
             return Wait(f"waiting for quota: {text}")
-        since = max(epoch(_first_seen(refusals[0])), epoch(resumed) if resumed else 0)
+        since = max(epoch(_first_seen(refusals[0])), epoch(progress) if progress else 0)
         return Wait(f"refused by the cluster: {text}", since)
-    if whole and len(lineage) == 1 and not top.get("status") and not has_some:
+    if whole and len(lineage) == 1 and not top.get("status") and not pods:
         reason = f"no controller has taken up the {top['kind']} yet"
         return Wait(reason, epoch(top["metadata"]["creationTimestamp"]) + _LAG_SECONDS)
     return Wait("waiting for its pods to be made")
@@ -97,10 +99,14 @@ def pod_wait(pod: Pod, events: Sequence[Json]) -> Wait:
     item, who, warnings = pod.item, f"node {pod.node}", latest_warnings(events)
     # A pull may fail for the first time after many minutes, so the pod's age says little.
     failures = [_first_seen(event) for event in events if event.get("reason") == "Failed"]
-    started = epoch(min(failures, default=item["metadata"]["creationTimestamp"]))
+    placed = dig(item, "status", "startTime") or item["metadata"]["creationTimestamp"]
+    started = epoch(min(failures, default=placed))
     for status in pod.statuses:
         waiting = dig(status, "state", "waiting") or {}
         reason, message = waiting.get("reason"), waiting.get("message", "")
+        # The kubelet shows its last failure for as long as the next try takes.
+        if reason in _PULL_FAILS and events and events[-1].get("reason") == "Pulling":
+            return Wait(f"{who} tries again to pull the image {status['image']}: {message}")
         if reason in _PULL_FAILS + _NO_SUCH_IMAGE:
             text = f"{who} cannot pull the image {status['image']}: {message}"
             return Wait(text, 0 if reason in _NO_SUCH_IMAGE else started, "image", pod.node)
