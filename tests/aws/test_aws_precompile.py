@@ -267,6 +267,12 @@ def test_a_command_that_spells_out_the_output_folder_is_warned_of_garbage():
     assert "extraction may save garbage" in " ".join(plan.warnings)
 
 
+@pytest.mark.parametrize(("persist", "warned"), [([], True), (["checkpoints"], False)])
+def test_a_working_folder_that_is_not_thrown_away_is_warned_of(persist, warned):
+    plan = planned(options={"precompile": "first", "precompile_args": []}, persist=persist)
+    assert ("shares training's working folder" in " ".join(plan.warnings)) == warned
+
+
 def test_a_job_with_no_volume_renders_and_is_warned_that_its_cache_is_lost():
     plan = planned(options={"workdir_claim": None, "precompile": "first", "precompile_args": []})
     assert "kind: PyTorchJob" in trainctl.render(plan)

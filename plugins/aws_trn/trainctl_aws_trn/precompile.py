@@ -48,6 +48,13 @@ def problems(ctx: Context) -> Iterator[Problem]:
             "precompile_args",
             "warning",
         )
+    if ctx.job.code is None and not ctx.job.persist:
+        yield Problem(
+            "with `code: none`, extraction shares training's working folder, and training may "
+            "resume from garbage saved there; save under ${TRAINCTL_OUTPUT_DIR}, or name the "
+            "checkpoint folder in `persist`",
+            "warning",
+        )
     if "--no_cache" in (user_value(ctx, "NEURON_CC_FLAGS") or "").split():
         yield Problem("precompile fills the cache; remove --no_cache from NEURON_CC_FLAGS")
     if _COMPILE in ctx.job.skip or (_CHECK in ctx.job.skip and options.precompile == "only"):
