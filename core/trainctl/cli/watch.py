@@ -74,7 +74,7 @@ class Watcher:
         elif kind == "restart" and self._is_new((kind, attempt)):
             self._tell(f"restarting the workers: {cause}")
         elif kind == "verdict" and event.get("requeue") and self._is_new((kind, attempt)):
-            self._tell(f"asking to be requeued: {cause}")
+            self._tell(f"this allocation is over: {cause}")
         elif kind == "phase" and not self.live.enabled:
             phase = event["phase"]
             if phase not in _QUIET_PHASES and self._is_new((phase, attempt)):

@@ -146,7 +146,7 @@ class _Shell:
             f"printf '{mark}%s {mark}%s{mark}.' $? \"$said\"\n"
         )
         self._first = ""
-        self._process.stdin.write(os.fsencode(request))
+        self._process.stdin.write(request.encode(errors="surrogateescape"))
         self._process.stdin.flush()
         _, output, code, error, _ = self._read_until(f"{mark}.".encode()).split(mark.encode())
         return Reply(int(code), output, error.decode(errors="replace").strip())

@@ -77,7 +77,7 @@ def _write_archive(
         return entry.tobuf(tarfile.GNU_FORMAT)
 
     for name, text in files.items():
-        data = os.fsencode(text)
+        data = text.encode(errors="surrogateescape")
         stream.write(header(name, len(data)) + data + bytes(-len(data) % tarfile.BLOCKSIZE))
     done, total = 0, sum(blob.size for blob in blobs)
     for blob in blobs:
