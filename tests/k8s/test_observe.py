@@ -43,6 +43,9 @@ class Cluster:
     def items(self, kind, **query):
         return list(self.lists[kind.plural])
 
+    def listing(self, kind, **query):
+        return {"items": self.items(kind)}
+
     def lines(self, *_, **__):
         return []
 

@@ -249,10 +249,11 @@ def test_running_out_of_memory_is_named(cluster):
     assert harness.launch().wait(200).failure.kind == "oom"
 
 
-def test_a_failed_init_container_is_the_cause(cluster):
+@pytest.mark.parametrize("scheduler", ["job", "pytorchjob"])
+def test_a_failed_init_container_is_the_cause(cluster, scheduler):
     stage = {"name": "stage", "command": ["bash", "-c", "echo no such bucket; exit 3"]}
-    harness = cluster(init_containers=[stage])
-    harness.sandbox.recipe(run="true")
+    harness = cluster(scheduler, init_containers=[stage])
+    harness.sandbox.recipe(run="true", requeues=1)
     failure = harness.launch().wait(200).failure
     assert (failure.step, failure.exit_code, failure.evidence) == ("stage", 3, "no such bucket")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -93,24 +92,15 @@ class Follower:
             self._closed.wait(1 - (time.monotonic() - began))
 
     def _watch_once(self) -> None:
-        api, selector = self._job.api, self._job.selector
-        listing = api.listing(POD, labelSelector=selector)
+        listing = self._job.api.listing(POD, labelSelector=self._job.selector)
         pods = {pod.name: pod for pod in map(self._job.pod, listing["items"] or ())}
         for name, pod in {**self._pods, **pods}.items():
             self._update(pod, gone=name not in pods)
         self._trouble = None
-        for batch in api.lines(
-            "watch",
-            POD,
-            watch=True,
-            labelSelector=selector,
-            resourceVersion=listing["metadata"]["resourceVersion"],
-            timeoutSeconds=_WATCH_SECONDS,
-        ):
-            for change in map(json.loads, batch):
-                if self._closed.is_set() or change["type"] == "ERROR":
-                    return
-                self._update(self._job.pod(change["object"]), gone=change["type"] == "DELETED")
+        for pod, gone in self._job.changes(listing["metadata"]["resourceVersion"], _WATCH_SECONDS):
+            if self._closed.is_set():
+                return
+            self._update(pod, gone=gone)
 
     def _update(self, pod: Pod, *, gone: bool = False, start: bool = True) -> None:
         with self._lock:

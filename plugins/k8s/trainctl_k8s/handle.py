@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 
@@ -93,6 +93,7 @@ class Handle:
         self.failed_verdicts: dict[int, Event] = {}
         self.crashes: dict[int, dict[str, Failure]] = {}
         self.recent_events: tuple[float, Sequence[Event]] = (float("-inf"), ())
+        self._listed: tuple[str, set[str]] = ("", set())
 
     def top(self) -> Json | None:
         return self.api.get(self.controller.kind, self.address.name)
@@ -108,9 +109,28 @@ class Handle:
 
     def pods(self) -> list[Pod]:
         """Oldest first."""
-        items = self.api.items(POD, labelSelector=self.selector)
-        items.sort(key=lambda item: item["metadata"]["creationTimestamp"])
+        listing = self.api.listing(POD, labelSelector=self.selector)
+        items = sorted(listing["items"] or (), key=lambda i: i["metadata"]["creationTimestamp"])
+        if not self.controller.counts_losses:
+            self._notice_replaced(listing["metadata"]["resourceVersion"], items)
         return [self.pod(item) for item in items]
+
+    def changes(self, since: str, seconds: int) -> Iterator[tuple[Pod, bool]]:
+        """Each state of a pod after that version of the list, and whether it is the pod's last."""
+        query = {"labelSelector": self.selector, "resourceVersion": since}
+        for batch in self.api.lines("watch", POD, watch=True, timeoutSeconds=seconds, **query):
+            for change in map(json.loads, batch):
+                if change["type"] == "ERROR":  # the server no longer has that version
+                    return
+                yield self.pod(change["object"]), change["type"] == "DELETED"
+
+    def _notice_replaced(self, version: str, items: list[Json]) -> None:
+        """A failed pod is deleted at once, so that only a watch can show it."""
+        uids = {item["metadata"]["uid"] for item in items}
+        (since, before), self._listed = self._listed, (version, uids)
+        if before - uids:
+            with contextlib.suppress(TrainctlError, ValueError):
+                list(self.changes(since, 1))
 
     def remember(self, event: Event) -> None:
         if event["type"] == "verdict" and event["state"] != "succeeded":

@@ -67,6 +67,10 @@ class History:
                 notes.append(f"cannot read the logs in {job.address.artifacts}: {error}")
         elif replaced:
             notes.append("pods that were replaced may have taken their logs, as no storage lasts")
+        elif not every_pod and not lacking and job.address.artifacts:
+            notes.append(
+                f"it has no pods now; any that it had left logs in {job.address.artifacts}"
+            )
         if absent := sorted(lacking - {pod.node for pod in pods}):
             shown = ", ".join(map(str, absent[:8])) + ", ..." * (len(absent) > 8)
             keep = "" if job.address.mover else "; with workdir_claim, logs outlast the pods"
