@@ -40,7 +40,7 @@ class Reply:
 
     @property
     def text(self) -> str:
-        return os.fsdecode(self.output)
+        return self.output.decode(errors="surrogateescape")
 
 
 class Host:
