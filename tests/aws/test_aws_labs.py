@@ -31,8 +31,7 @@ def eks(sandbox, k8s_namespace, k8s_hardware):
             labels={"node.kubernetes.io/instance-type": instance_type, **(labels or {})},
             devices={"aws.amazon.com/neuron": 16, "vpc.amazonaws.com/efa": efa},
         )
-        # With no request for CPUs, pods starve on a busy machine.
-        options = {"scheduler": "pytorchjob", "machine": instance_type, "cpu": "4", **options}
+        options = {"scheduler": "pytorchjob", "machine": instance_type, **options}
         return with_rig(KubernetesHarness(sandbox, k8s_namespace, backend="aws_trn", **options))
 
     return make

@@ -39,11 +39,11 @@ def all_reduce(step):
 
 
 if phase == os.environ["FAULT_PHASE"]:
-    (shared / f"at-{me}").touch()
     step = 0
     while True:
-        with open(shared / "ticks", "a") as ticks:
+        with open(shared / ("ticks" if phase == "train" else f"ticks-{node}"), "a") as ticks:
             ticks.write(attempt + "\n")
+        (shared / f"at-{me}").touch()
         if attempt != "0" or (shared / "go").exists():
             break
         suffer()

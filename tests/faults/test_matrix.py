@@ -10,6 +10,7 @@ import re
 import shutil
 import signal
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
@@ -66,6 +67,17 @@ class Cell:
     def release(self):
         (self.harness.shared / "go").touch()
 
+    def ticks(self):
+        """The attempts seen running, in order: one list for all workers, or one for each step."""
+        found = [path.read_text().split() for path in self.harness.shared.glob("ticks*")]
+        assert found
+        return found
+
+    def release_after_a_new_attempt(self):
+        """A node that survives carries on with its step, so that must be let go."""
+        eventually(lambda: any("1" in ticks for ticks in self.ticks()), "a new attempt")
+        self.release()
+
     def expect(self, state, attempts, cause=None, **fields):
         """`cause` is the failure's kind, or for a run that recovered, that of its first attempt."""
         status = self.run.wait(timeout=180)
@@ -76,8 +88,8 @@ class Cell:
             events = [e for e in self.events(status) if e["attempt"] <= 1 and e.get("failure")]
             found = [{name: e["failure"][name] for name in ("kind", *fields)} for e in events]
         assert {"kind": cause, **fields} in found if cause else found == [], (found, status)
-        ticks = (self.harness.shared / "ticks").read_text().split()
-        assert ticks == sorted(ticks), "two attempts overlapped"
+        for ticks in self.ticks():
+            assert ticks == sorted(ticks), "two attempts overlapped"
         assert_nothing_left(self.harness, status.id)
         return status
 
@@ -98,9 +110,7 @@ def kill_worker(cell):
 def _kill_agent(cell, node):
     cell.start()
     cell.harness.kill_agent(cell.run.id, node)
-    if cell.phase != "train":  # The survivor's step is not interrupted where it is kept.
-        eventually(lambda: "1" in (cell.harness.shared / "ticks").read_text(), "a new attempt")
-        cell.release()
+    cell.release_after_a_new_attempt()
     cell.expect("succeeded", 2, "node_lost", node=node)
 
 
@@ -141,8 +151,7 @@ def preempt(cell):
     if cell.scheduler == "local":  # where TERM comes from a person, or a shutdown
         cell.expect("failed", 1, "preempted", node=cell.node)
         return
-    eventually(lambda: "1" in (cell.harness.shared / "ticks").read_text(), "a new attempt")
-    cell.release()
+    cell.release_after_a_new_attempt()
     cell.expect("succeeded", 2, "preempted")
 
 
@@ -156,8 +165,8 @@ def out_of_memory(cell):
 def fill_disk(cell):
     """On `local` the disk also holds the node's log, so the agent must bear it too."""
     harness = cell.harness
-    disk = harness.shared / "disk"
-    disk.mkdir()
+    parent = harness.lab.disks if cell.scheduler == "slurm" else harness.shared
+    disk = Path(tempfile.mkdtemp(dir=parent))
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk], check=True)
     cell.cleanup.callback(subprocess.run, ["umount", "--lazy", disk], check=True)
     if cell.scheduler == "local":

@@ -337,7 +337,8 @@ def test_following_survives_dropped_connections(cluster):
 def test_lines_that_the_kubelet_rotated_away_are_marked_or_fetched(cluster):
     harness = cluster()
     flood = "for i in range(14000): print(i, 'x' * 1000)"
-    harness.sandbox.recipe(run=f'python3 -c "{flood}"; {READY}; {AWAIT_GO}; echo end')
+    more = 'until [ -e "$SHARED/more" ]; do sleep 0.1; done; echo more'
+    harness.sandbox.recipe(run=f'python3 -c "{flood}"; {READY}; {more}; {AWAIT_GO}; echo end')
     run = harness.launch()
     harness.await_files("ready0")
     name = harness.running_pod(run.id, 0)["metadata"]["name"]
@@ -346,7 +347,9 @@ def test_lines_that_the_kubelet_rotated_away_are_marked_or_fetched(cluster):
         return not harness.namespace.kubectl("logs", name, "--limit-bytes=2").startswith("0 ")
 
     eventually(rotated, "the kubelet to rotate the log")
-    assert "lines are missing here" in texts(run)[0]
+    (harness.shared / "more").touch()  # The kubelet may have kept no line at all.
+    assert "lines are missing here" in eventually(lambda: texts(run), "a line")[0]
     (harness.shared / "go").touch()
     assert run.wait(200).state == "succeeded"
-    assert [text.split()[0] for text in texts(run, rank=0)] == [*map(str, range(14000)), "end"]
+    whole = [*map(str, range(14000)), "more", "end"]
+    assert [text.split()[0] for text in texts(run, rank=0)] == whole

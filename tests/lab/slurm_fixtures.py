@@ -21,6 +21,8 @@ class SlurmLab:
         self.bin = self.folder / "bin"
         """Slurm's commands and `apptainer`. Put it on PATH."""
         self.conf = self.folder / "etc/slurm.conf"
+        self.disks = self.folder / "disks"
+        """What is mounted under it appears on every host."""
         self.ssh_config = self.folder / "etc/ssh_config"
         """Its host `lab` is the head host."""
 

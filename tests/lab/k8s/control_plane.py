@@ -13,7 +13,6 @@ from .layout import (
     RUN,
     SELF,
     SERVICE_RANGE,
-    SHARED,
     STANDINS,
     node_ip,
     node_name,
@@ -57,7 +56,6 @@ def cluster_main():
         "/etc/hosts",
     )
     mount("tmpfs", "/run")
-    SHARED.mkdir()
     (RUN / "running").mkdir()
     ip("link set lo up")
     ip("link add lan address 02:00:00:00:00:01 type bridge")

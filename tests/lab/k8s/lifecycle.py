@@ -65,6 +65,9 @@ def up(args):
 def start_cluster(args):
     fresh_dir(LOGS)
     fresh_dir(RUN).chmod(0o700)
+    SHARED.mkdir()
+    # What a test mounts in this folder appears on every node.
+    run("mount", "--no-mtab", "--bind", "--make-shared", SHARED, SHARED)
     # A socket stays in the namespace that made it, so this one is the cluster's door to the host.
     door = socket.create_server(("127.0.0.1", 0))
     server = f"https://127.0.0.1:{door.getsockname()[1]}"
@@ -137,6 +140,8 @@ def down():
             wait_for(f"{cgroup} to empty", lambda cgroup=cgroup: remove_cgroup(cgroup), 60)
     if Path("/run/netns", NAME).exists():
         run("ip", "netns", "delete", NAME, env=CLUSTER_ENV)
+    if f" {SHARED} " in Path("/proc/self/mountinfo").read_text():
+        run("umount", "--no-mtab", "--lazy", SHARED)
     if RUN.exists():
         shutil.rmtree(RUN)
 

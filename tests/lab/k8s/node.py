@@ -143,6 +143,8 @@ def enter_cgroups(cgroups, name):
             if "cpuset" in controllers.split(","):
                 for file in ("cpuset.cpus", "cpuset.mems"):
                     (cgroup / file).write_text((cgroup.parent / file).read_text())
+        if "cpu" in controllers.split(","):  # or the whole lab weighs as much as one test process
+            Path(parent, "cpu.shares").write_text("8192")
         (cgroup / "cgroup.procs").write_text("0")
     clone_newcgroup = 0x02000000
     if ctypes.CDLL(None, use_errno=True).unshare(clone_newcgroup):

@@ -85,6 +85,7 @@ def in_namespaces(netns, *subcommand):
         f"--net=/run/netns/{netns}",
         "unshare",
         "--mount",
+        "--propagation=slave",
         "--uts",
         "--ipc",
         "--pid",
