@@ -25,7 +25,7 @@ def measure() -> list[Figure]:
         by_hand, ours = medians(
             lambda: timed(["bash", "-c", BY_HAND, str(free_port())], box),
             lambda: timed(["trainctl", "run"], box),
-            rounds=7,
+            rounds=15,
         )
     detail = f"{ours:.2f} s against {by_hand:.2f} s"
     return [Figure("local all-reduce / two processes by hand", ours / by_hand, 1.2, detail=detail)]

@@ -6,28 +6,33 @@ It needs the Slurm lab: `tests/lab/slurm-lab up`.
 from __future__ import annotations
 
 import os
+import statistics
 import subprocess
 import time
 from pathlib import Path
 
-from common import BIN, Figure, medians, sandbox, show
+from common import BIN, Figure, sandbox, show
 
 from trainctl.testing import Sandbox, eventually
 
 LAB_BIN = Path(os.environ.get("SLURM_LAB_DIR", "/var/tmp/slurm-lab"), "bin")
+ROUNDS = 20
 
 
 def measure() -> list[Figure]:
     with sandbox() as box:
         box.env["PATH"] = f"{LAB_BIN}:{box.env['PATH']}"
         box.recipe(nodes=2, run=["echo", "first"], options={"cpus_per_node": 2}, backend="slurm")
-        ours, bare = medians(lambda: _trainctl(box), lambda: _sbatch(box), rounds=11)
+        _trainctl(box, 0)  # warms the caches
+        # Slurm schedules once a second, so the trials start at moments spread evenly over it.
+        trials = [(_trainctl(box, n / ROUNDS), _sbatch(box, n / ROUNDS)) for n in range(ROUNDS)]
+    ours, bare = map(statistics.mean, zip(*trials, strict=True))
     detail = f"{ours:.2f} s against {bare:.2f} s"
     return [Figure("Slurm: first line, over bare sbatch", ours - bare, 0.7, "s", detail)]
 
 
-def _trainctl(box: Sandbox) -> float:
-    _await_idle(box)
+def _trainctl(box: Sandbox, moment: float) -> float:
+    _await_idle(box, moment)
     start = time.perf_counter()
     with subprocess.Popen(
         [BIN / "trainctl", "run"],
@@ -45,8 +50,8 @@ def _trainctl(box: Sandbox) -> float:
     return seconds
 
 
-def _sbatch(box: Sandbox) -> float:
-    _await_idle(box)
+def _sbatch(box: Sandbox, moment: float) -> float:
+    _await_idle(box, moment)
     output = box.root / "bare.log"
     output.write_text("")
     flags = ["--nodes=2", "--ntasks-per-node=1", "--cpus-per-task=2", f"--output={output}"]
@@ -59,10 +64,9 @@ def _sbatch(box: Sandbox) -> float:
     return time.perf_counter() - start
 
 
-def _await_idle(box: Sandbox) -> None:
-    """Slurm schedules once a second, so each trial starts at another moment of that second."""
+def _await_idle(box: Sandbox, moment: float) -> None:
     eventually(lambda: str(box.root) not in _slurm(box, "squeue", "-h", "-o%Z"), "the last job")
-    time.sleep(os.urandom(1)[0] / 256)
+    time.sleep((moment - time.time()) % 1)
 
 
 def _slurm(box: Sandbox, *command: str) -> str:

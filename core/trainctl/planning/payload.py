@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 _AGENT = Path(__file__).parent.parent / "agent"
 _MAIN = """\
-import os, sys
+import gc, os, sys
+gc.set_threshold(20000)  # Imports make many objects and no garbage.
 if sys.version_info < (3, 8):
     sys.stderr.write("trainctl needs Python 3.8 or later on the nodes, not %s\\n" % sys.version)
     sys.exit(125)

@@ -61,7 +61,7 @@ def follow(
 ) -> Iterator[Update]:
     """Updates until the run is over. The last one has the result, and comes after every line."""
     pace = Pace(interval)
-    pause = min(interval / 10, 1)
+    pause, longest = interval / 50, min(interval / 10, 1)  # quick at first, for the first line
     unobserved = unread = None
     while True:
         if not pace.left():
@@ -86,6 +86,7 @@ def follow(
         yield Update(lines=lines, events=logged, trouble=unobserved or unread)
         if len(chunk) < _BACKLOG_BYTES:
             time.sleep(min(interval if unread else pause, pace.left()))
+            pause = min(pause * 1.01, longest)
 
     if reader:
         yield from _drain(reader, interval)
