@@ -22,8 +22,8 @@ def _no_default_reaches_a_cluster(monkeypatch, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def tiny_gpt_loss(tmp_path_factory):
-    """The printed final loss of an undisturbed `local` run, which all xdist workers share."""
+def tiny_gpt_output(tmp_path_factory):
+    """What an undisturbed `local` run prints. One run serves all xdist workers."""
     base = tmp_path_factory.getbasetemp()
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "tiny-gpt-local"
     folder.mkdir(exist_ok=True)
@@ -33,4 +33,9 @@ def tiny_gpt_loss(tmp_path_factory):
             box = Sandbox(folder, os.environ)
             shutil.copytree(TINY_GPT, box.project, dirs_exist_ok=True)
             (folder / "stdout").write_text(box.cli("run", code=0, timeout=280).stdout)
-    return re.search(r"final loss (\S+)", (folder / "stdout").read_text())[1]
+    return (folder / "stdout").read_text()
+
+
+@pytest.fixture(scope="session")
+def tiny_gpt_loss(tiny_gpt_output):
+    return re.search(r"final loss (\S+)", tiny_gpt_output)[1]

@@ -236,8 +236,9 @@ def recoveries():
         ("slurm", "node"),
         ("job", "node"),
     ):
-        marks = [pytest.mark.cluster] * (scheduler != "local")
-        yield pytest.param(scheduler, fault, marks=marks + [pytest.mark.matrix] * (fault == "node"))
+        marks = [pytest.mark.matrix if fault == "node" else pytest.mark.examples]
+        marks += [pytest.mark.cluster] * (scheduler != "local")
+        yield pytest.param(scheduler, fault, marks=marks)
 
 
 @pytest.mark.timeout(900)
