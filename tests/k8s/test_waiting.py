@@ -76,7 +76,7 @@ def test_cancelling_a_queued_job_leaves_nothing(cluster):
     assert {"ComputeDomain", "TrainingRuntime", "Secret"} <= {item["kind"] for item in owned}
     assert all(item["metadata"].get("ownerReferences") for item in owned)
     run.cancel()
-    assert harness.sandbox.wait(run.id)["state"] == "cancelled"
+    assert run.wait(200).state == "cancelled"
     eventually(lambda: not harness.objects(), "nothing to be left")
 
 
