@@ -12,11 +12,12 @@ TINY_GPT = Path(__file__).resolve().parent.parent / "examples" / "tiny-gpt"
 
 
 @pytest.fixture(autouse=True)
-def _no_default_reaches_a_cluster(monkeypatch, tmp_path):
+def _no_default_reaches_a_cluster(monkeypatch, tmp_path, tmp_path_factory):
     """For tests that do not ask for `sandbox` too."""
     for name in list(os.environ):
-        if name.startswith(("KUBERNETES_SERVICE_", "PYTHONUNBUFFERED")):
+        if name.startswith(("KUBERNETES_SERVICE_", "PYTHONUNBUFFERED", "TRAINCTL_", "XDG_")):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
     monkeypatch.setenv("TRAINCTL_HOME", str(tmp_path / "state"))
 

@@ -94,7 +94,9 @@ def test_the_traceback_outlives_the_pod_that_printed_it(cluster):
 
     def survivors():
         pods = harness.pods(run.id)
-        return all(pod["status"]["phase"] == "Failed" for pod in pods) and pods
+        # The operator deletes a pod that ends a moment after the first.
+        going = any("deletionTimestamp" in pod["metadata"] for pod in pods)
+        return not going and all(pod["status"]["phase"] == "Failed" for pod in pods) and pods
 
     # With no client watching, no pod stays to hold a device.
     pods = eventually(survivors, "every pod to end")
