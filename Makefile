@@ -16,8 +16,9 @@ test-examples: .venv/installed
 	tests/kit/make-examples-venv
 	$(PYTEST) -m examples
 
+# A test's limit includes its wait for a turn at the lab's nodes.
 test-clusters: .venv/installed
-	tests/lab/with-labs $(PYTEST) -m "cluster and not matrix"
+	tests/lab/with-labs $(PYTEST) --timeout 900 -m "cluster and not matrix"
 
 faults: .venv/installed
 	tests/lab/with-labs $(PYTEST) tests/faults
