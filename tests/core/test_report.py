@@ -58,10 +58,13 @@ def event(kind, time, node=0, attempt=0, requeues=0, **fields):
 
 
 def test_a_real_run_with_a_restart_and_markup_in_its_log(sandbox):
-    script = (
-        'for i in 1 2 3; do echo "step $i loss 2.$((9 - i)) step_time 0.5"; done\n'
-        'if [ "$RANK" = 1 ]; then echo "$MARKUP"; exit $((7 + TRAINCTL_ATTEMPT)); fi'
-    )
+    script = """
+    for i in 1 2 3; do echo "step $i loss 2.$((9 - i)) step_time 0.5"; done
+    printed="$TRAINCTL_OUTPUT_DIR/printed$TRAINCTL_ATTEMPT"
+    if [ "$RANK" = 0 ]; then touch "$printed"; exit; fi
+    until [ -e "$printed" ]; do sleep 0.05; done  # or the failure could stop rank 0 first
+    echo "$MARKUP"; exit $((7 + TRAINCTL_ATTEMPT))
+    """
     sandbox.recipe(name="<b>&x", nodes=2, restarts=1, env={"MARKUP": MARKUP}, run=script)
     sandbox.cli("run", code=8)
     path = json.loads(sandbox.cli("report", "--json", code=0).stdout)["path"]

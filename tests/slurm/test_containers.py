@@ -107,7 +107,8 @@ def test_pyxis_gets_the_image_and_the_folders_from_srun(harness):
     harness.sandbox.recipe(nodes=2, image="registry.example/train:1", run=f"{READY}; {AWAIT_GO}")
     run_id = harness.submit()
     harness.await_files("ready0", "ready1")
-    harness.sandbox.cli("exec", "--", "touch", harness.shared / "go", code=0)
+    assert harness.sandbox.cli("exec", "--", "echo", "inside", code=0).stdout == "inside\n"
+    (harness.shared / "go").touch()
     assert harness.sandbox.wait()["state"] == "succeeded"
     started, entered, removed = harness.calls("srun")
     assert {
