@@ -113,6 +113,18 @@ def test_a_programs_own_failure_is_not_requeued_by_what_follows():
     assert (verdict["exit_code"], verdict["requeue"]) == (3, False)
 
 
+@pytest.mark.parametrize(("finalizing", "state"), [(True, "cancelled"), (False, "failed")])
+def test_a_cancel_and_a_steps_failure_in_one_report(finalizing, state):
+    """A node reports a `finalize` step that was cut short, but no other."""
+    run = Run(nodes=1)
+    if finalizing:
+        run.finish()
+        run.say(0, mark=wire.FINALIZE)
+    trouble = failures.cannot_run(0, "it did not finish", step="upload").trouble
+    run.say(0, stop=failures.stopped(run.plan, "cancelled", 0), force=True, trouble=trouble)
+    assert run.verdict()["state"] == state
+
+
 def test_a_preemption_during_a_restart_is_requeued():
     run = Run(restarts=1)
     run.fail(1, WORKER)

@@ -134,6 +134,9 @@ class Coordinator:
             self._last_output = now
         self._force |= report["force"]
         self._rehearsed |= report["rehearsal"] == "done"
+        if self._finalizing and not report["leaving"]:
+            # A stop may come in one report with the step that it cut short.
+            self._stop = self._stop or report["stop"]
         if report["trouble"] and report["trouble"] != old["trouble"]:
             self._take_trouble(report["trouble"], now)
         if report["stop"] and (report["stop"], report["leaving"]) != (old["stop"], old["leaving"]):

@@ -75,7 +75,9 @@ class Crew:
 
     @property
     def force(self) -> bool:
-        return bool(self.directive["force"] or self._stops.force)
+        """Also reported first, or a step that it cuts short would be blamed."""
+        self._report_stop()
+        return bool(self.directive["force"] or self.link.report["force"])
 
     @property
     def grace(self) -> float:
@@ -129,6 +131,7 @@ class Crew:
             self._check_leader()
 
     def _report_stop(self) -> None:
+        force = self._stops.force  # Read first, so that it never goes out without its stop.
         stop = self._stops.stop
         if stop and stop != self.link.report["stop"]:
             replaceable = self._rejoin and self._spool.requeues < self._plan.requeues
@@ -136,7 +139,7 @@ class Crew:
             self.link.update(
                 stop=stop, leaving=replaceable and preempted and not self.directive["ending"]
             )
-        self.link.update(force=self._stops.force)
+        self.link.update(force=force)
 
     def _take(self, news: Json) -> None:
         old = self.directive

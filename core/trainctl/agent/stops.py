@@ -33,7 +33,8 @@ class Stops:
 
     @property
     def stop(self) -> Json | None:
-        if self._written or not self._signalled:
+        # In this order, as the handler sets both and may run between the two looks.
+        if not self._signalled or self._written:
             return self._written
         return failures.stopped(self._plan, "preempted", self._node)
 
@@ -55,8 +56,11 @@ class Stops:
         for path in self._files:
             with contextlib.suppress(OSError), open(path, errors="replace") as file:
                 lines = file.read(4096).splitlines()
-                self._written = self._written or self._parse("".join(lines[:1]).split())
-                self.force |= bool(self._written) and "kill" in lines
+                # The thread and the handler both come here, so neither may write an old value.
+                if stop := self._written or self._parse("".join(lines[:1]).split()):
+                    self._written = stop
+                    if "kill" in lines:
+                        self.force = True
 
     def _parse(self, words: list[str]) -> Json | None:
         if len(words) == 2 and words[0] == "node_lost" and words[1].isdigit():
