@@ -28,8 +28,9 @@ def outcome(harness):
 
 def test_after_node_0_crashes_the_job_completes_under_a_new_leader(harness):
     harness.configure(exclusive=True)
-    script = f'echo "$MASTER_ADDR"; if [ "$TRAINCTL_ATTEMPT" = 0 ]; then {READY}; {FOREVER}; fi'
-    run_id = running(harness, run=script)
+    # With `exec`, no shell is left to print "Terminated" when Slurm signals its child first.
+    wait = f'if [ "$TRAINCTL_ATTEMPT" = 0 ]; then {READY}; exec {FOREVER}; fi'
+    run_id = running(harness, run=f'echo "$MASTER_ADDR"; {wait}')
     with harness.crashed(run_id, 0):
         assert outcome(harness) == ("succeeded", 2, None)
     stdout = harness.sandbox.cli("logs", code=0).stdout

@@ -28,7 +28,7 @@ def connections(laptop):
 def test_submit_exec_and_cancel_share_one_connection(laptop):
     laptop.sandbox.env["HF_TOKEN"] = "hf_k8Jq2ZrT0vXw91mB"
     laptop.sandbox.write("data.txt", "from the laptop\n")
-    script = f'cat data.txt; echo "${{#HF_TOKEN}}"; {READY}; {FOREVER}'
+    script = f'cat data.txt; echo "${{#HF_TOKEN}}"; {READY}; exec {FOREVER}'
     laptop.sandbox.recipe(nodes=2, run=script, secrets=["HF_TOKEN"])
     config = Path(laptop.target["options"]["ssh_args"][1])
     config.write_text(config.read_text().replace("ControlPersist 15", "ControlPersist 200"))
