@@ -39,7 +39,8 @@ def test_both_routes_run_on_each_trainer(cluster, version, field):
 def test_the_stock_runtime_does_not_run_a_failed_job_again(cluster):
     harness = cluster("trainjob", runtime="torch-distributed", storage=False)
     harness.sandbox.recipe(nodes=2, run=FAILS_ONCE)
-    assert printed(harness.run(code=42).stdout, 1) == ["bad batch"]
+    # A log that the pod's deletion cuts short is followed by the verdict's copy of its last lines.
+    assert set(printed(harness.run(code=42).stdout, 1)) == {"bad batch"}
     assert (harness.shared / "runs1").read_text() == "ran\n"
     run_id = harness.sandbox.status()["id"]
     assert_nothing_left(harness, run_id)

@@ -10,7 +10,7 @@ from trainctl import Event, TrainctlError, UnreachableError, parse_events
 from trainctl_k8s.handle import Handle
 from trainctl_k8s.kinds import POD, dig
 from trainctl_k8s.pods import Pod
-from trainctl_k8s.tail import STAMP_LENGTH, Tail, note_line, own_line, stamp
+from trainctl_k8s.tail import STAMP_LENGTH, Tail, last_lines, note_line, own_line, stamp
 
 FOLLOW_ALL_UP_TO = 8
 
@@ -35,6 +35,7 @@ class Follower:
         self._pods: dict[str, Pod] = {}
         self._tails: dict[str, Tail] = {}
         self._followed: set[str] = set()
+        self._read_to_verdict: set[int] = set()
         self._trouble: TrainctlError | None = None
         self._closed = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
@@ -57,6 +58,9 @@ class Follower:
                     if tail.backlog > _BACKLOG:
                         yield self._take()
             yield self._take()
+        for node in self._nodes - self._read_to_verdict:
+            if lines := last_lines(self._job, node):
+                yield lines
 
     def close(self) -> None:
         self._closed.set()
@@ -66,7 +70,9 @@ class Follower:
             batches = [lines for tail in self._tails.values() if (lines := tail.take())]
             notes, self._notes = self._notes, []
         chunk = b"".join(notes) + merge(batches)
-        self._notice(parse_events(chunk))
+        events = parse_events(chunk)
+        self._read_to_verdict |= {event["node"] for event in events if event["type"] == "verdict"}
+        self._notice(events)
         return chunk
 
     def _notice(self, events: Sequence[Event]) -> None:

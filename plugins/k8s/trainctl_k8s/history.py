@@ -13,7 +13,7 @@ from trainctl_k8s.handle import Handle, final_condition
 from trainctl_k8s.kinds import dig, epoch
 from trainctl_k8s.mover import Mover
 from trainctl_k8s.pods import Pod, were_replaced
-from trainctl_k8s.tail import Tail, note_line, own_line, stamp
+from trainctl_k8s.tail import Tail, last_lines, note_line
 
 _STORED = re.compile(r".*/(node(\d+)-(\d+)-attempt\d+\.log)")
 _AT_ONCE = 8
@@ -75,7 +75,9 @@ class History:
             shown = ", ".join(map(str, absent[:8])) + ", ..." * (len(absent) > 8)
             keep = "" if job.address.mover else "; with workdir_claim, logs outlast the pods"
             notes.append(f"no pod has the log of node {shown}{keep}")
-        self._write_evidence(lacking - {tail.pod.node for tail in tails if tail.has_verdict})
+        for node in lacking - {tail.pod.node for tail in tails if tail.has_verdict}:
+            if lines := last_lines(job, node):
+                (self._path / f"node{node}-0-attempt0.log").write_bytes(lines)
         return notes
 
     def _file(self, pod: Pod) -> Path:
@@ -108,21 +110,6 @@ class History:
                     self._file(writer).unlink(missing_ok=True)
                 found.add(node)
         return found
-
-    def _write_evidence(self, lacking: set[int]) -> None:
-        """Every verdict holds the last lines of the process that failed."""
-        ending = self._job.ending
-        verdicts = [*self._job.failed_verdicts.values(), *(ending.events if ending else ())]
-        verdict = max(verdicts, key=lambda event: event["time"], default={})
-        failure = verdict.get("failure") or {}
-        if failure.get("node") not in lacking or not failure.get("evidence"):
-            return
-        node, rank, when = failure["node"], failure.get("rank"), stamp(verdict["time"])
-        source = f"node {node}" if rank is None else f"rank {rank}"
-        with open(self._path / f"node{node}-0-attempt0.log", "wb") as file:
-            file.write(own_line(when, node, "the log is gone; these were its last lines"))
-            for line in failure["evidence"].splitlines():
-                file.write(when + f" [{source}] {line}\n".encode(errors="replace"))
 
 
 def _spans(pod: Pod, moment: float) -> bool:

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 
 from trainctl import Event, parse_events
 from trainctl_k8s.api import Api, ApiError
+from trainctl_k8s.handle import Handle
 from trainctl_k8s.kinds import POD, dig
 from trainctl_k8s.pods import Pod
 
@@ -43,6 +44,21 @@ def note_line(text: str) -> bytes:
 
 def own_line(when: bytes, node: int, text: str) -> bytes:
     return b"%s [node %d] [trainctl: %s]\n" % (when, node, text.encode())
+
+
+def last_lines(job: Handle, node: int) -> bytes:
+    """For a log that is lost. Every verdict holds the last lines of the process that failed."""
+    verdicts = [*job.failed_verdicts.values(), *(job.ending.events if job.ending else ())]
+    verdict = max(verdicts, key=lambda event: event["time"], default={})
+    failure = verdict.get("failure") or {}
+    if failure.get("node") != node or not failure.get("evidence"):
+        return b""
+    rank, when = failure.get("rank"), stamp(verdict["time"])
+    source = f"node {node}" if rank is None else f"rank {rank}"
+    return own_line(when, node, "the pod's log is gone; these were its last lines") + b"".join(
+        when + f" [{source}] {line}\n".encode(errors="replace")
+        for line in failure["evidence"].splitlines()
+    )
 
 
 class Tail:
