@@ -129,27 +129,6 @@ def test_a_stored_log_that_was_cut_short_does_not_hide_the_pods_own(cluster):
     assert sorted(text for text in texts(run) if "from" in text) == ["from 0", "from 1"]
 
 
-def test_a_cancelled_job_keeps_its_nvlink_domain_while_it_saves(cluster):
-    class Rack:
-        @trainctl.hookimpl
-        def trainctl_machines(self):
-            return [trainctl.Machine(name="rack", summary="NVLink with no GPUs", nvlink_nodes=18)]
-
-    harness = cluster("jobset", machine="rack")
-    harness.sandbox.recipe(run=f'trap "" TERM; {READY}; {AWAIT_GO}', stop={"grace": "1h"})
-    registry = trainctl.Registry(extra={"rack": Rack()})
-    run = trainctl.submit(trainctl.plan(trainctl.load_recipe(), target=TARGET, registry=registry))
-    harness.await_files("ready0")
-    eventually(lambda: run.status().state == "running", "it to run")
-    run.cancel()
-    eventually(lambda: not harness.objects("jobs,secrets,configmaps"), "the rest to be collected")
-    (domain,) = harness.objects("computedomains")
-    assert "deletionTimestamp" not in domain["metadata"]
-    (harness.shared / "go").touch()
-    assert run.wait(200).state == "cancelled"
-    eventually(lambda: not harness.objects(), "nothing to be left")
-
-
 def test_a_second_machine_lists_reads_enters_and_cancels(cluster):
     harness = cluster("jobset", storage=False)
     harness.sandbox.recipe(nodes=2, env={"WHO": "me"}, run=f"echo up; {READY}; {FOREVER}")
@@ -175,17 +154,6 @@ def test_a_second_machine_lists_reads_enters_and_cancels(cluster):
     box.cli("cancel", "-t", TARGET, run_id, code=0)
     assert trainctl.find_run(run_id).status().state == "cancelled"  # by the first machine's record
     eventually(lambda: not harness.objects(), "nothing to be left")
-
-
-def test_cancel_by_force_skips_the_grace(cluster):
-    harness = cluster()
-    harness.sandbox.recipe(run=f'trap "" TERM; {READY}; {FOREVER}', stop={"grace": "1h"})
-    run = harness.launch()
-    harness.await_files("ready0")
-    run.cancel()
-    run.cancel(force=True)
-    assert run.wait(120).state == "cancelled"
-    assert_nothing_left(harness, run.id)
 
 
 def test_large_code_goes_to_the_claim_once_and_runs_under_the_strictest_policy(cluster):

@@ -73,7 +73,7 @@ class Namespace:
         self.lab = lab
         self.name = f"test-{secrets.token_hex(4)}"
         self.folder = lab.shared / self.name  # what `claim` mounts
-        self._volumes = []
+        self._outside = []  # its objects that belong to no namespace
 
     def kubectl(self, *arguments, stdin=None):
         return self.lab.kubectl("--namespace", self.name, *arguments, stdin=stdin)
@@ -96,7 +96,7 @@ class Namespace:
         volume, size = f"{self.name}-{name}", {"storage": "100Gi"}
         common = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
         source = source or {"hostPath": {"path": str(self.folder)}}
-        self._volumes.append(volume)
+        self._outside.append(f"persistentvolume/{volume}")
         self.create(
             {
                 "apiVersion": "v1",
@@ -114,11 +114,40 @@ class Namespace:
         eventually(lambda: self.get("pvc", name)["status"]["phase"] == "Bound")
         return name
 
+    def hide_starts(self):
+        """Refuse the kubelets' word that a container runs, so that a pod's status lags for good."""
+        common = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": self.name}}
+        rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE", "UPDATE"]}
+        silent = "!object.?status.?containerStatuses.orValue([]).exists(c, has(c.state.running))"
+        policy = {
+            "matchConstraints": {"resourceRules": [{**rule, "resources": ["pods", "pods/status"]}]},
+            "validations": [{"expression": silent}, {"expression": "object.metadata.name != 'x'"}],
+        }
+        here = {"matchLabels": {"kubernetes.io/metadata.name": self.name}}
+        binding = {
+            "policyName": self.name,
+            "validationActions": ["Deny"],
+            "matchResources": {"namespaceSelector": here},
+        }
+        kind = "ValidatingAdmissionPolicy"
+        self._outside += [f"{kind}/{self.name}", f"{kind}Binding/{self.name}"]
+        self.create(
+            {**common, "kind": kind, "spec": policy},
+            {**common, "kind": f"{kind}Binding", "spec": binding},
+        )
+
+        def refuses_x():
+            try:
+                self.kubectl("run", "x", "--image=x", "--dry-run=server")
+            except KubectlError as error:
+                return "denied request" in str(error)
+
+        eventually(refuses_x)  # a policy takes effect a moment after it is made
+
     def delete(self):
         """Start the deletion. It takes the cluster a while, so the pods are stopped first."""
-        volumes = [f"persistentvolume/{volume}" for volume in self._volumes]
         self.lab.kubectl(
-            "delete", f"namespace/{self.name}", *volumes, "--wait=false", "--ignore-not-found"
+            "delete", f"namespace/{self.name}", *self._outside, "--wait=false", "--ignore-not-found"
         )
         self.kubectl("delete", "pods", "--all", "--grace-period=1", "--wait=false")
 

@@ -58,9 +58,8 @@ class Follower:
                     if tail.backlog > _BACKLOG:
                         yield self._take()
             yield self._take()
-        for node in self._nodes - self._read_to_verdict:
-            if lines := last_lines(self._job, node):
-                yield lines
+        if copy := last_lines(self._job, self._nodes - self._read_to_verdict):
+            yield copy[1]
 
     def close(self) -> None:
         self._closed.set()

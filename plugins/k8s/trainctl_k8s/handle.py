@@ -12,11 +12,9 @@ import attrs
 from trainctl import Event, Failure, Ref, TrainctlError
 from trainctl_k8s import names
 from trainctl_k8s.api import Api, ApiError
-from trainctl_k8s.kinds import COMPUTE_DOMAIN, EVENT, JOB, POD, Json, Kind, condition, dig
+from trainctl_k8s.kinds import EVENT, JOB, POD, Json, Kind, condition, dig
 from trainctl_k8s.pods import Pod
 
-_SETTLE_SECONDS = 0.5
-_MOST_OWNERS = 128
 _SUCCESSES = ("Complete", "Completed", "Succeeded")
 
 
@@ -156,20 +154,6 @@ class Handle:
                 self.ending = Ending.on(self.api.get(EVENT, f"{self.address.name}.ended"))
         return self.ending
 
-    def cancel(self, *, force: bool) -> None:
-        pods = [pod for pod in self.pods() if not pod.finished]
-        running = sorted((pod for pod in pods if pod.running), key=lambda pod: pod.node)
-        if running:
-            self._leave_domain_to(running)
-            # Otherwise the agents would take the deletion's TERM for a preemption.
-            with contextlib.suppress(TrainctlError):
-                self._write_stop_file(running[0], "cancelled\nkill\n" if force else "cancelled\n")
-                time.sleep(_SETTLE_SECONDS)
-        self.remove(Ending(cancelled=True), all_owned=bool(running))
-        for pod in pods if force else ():
-            with contextlib.suppress(ApiError):
-                self.api.delete(POD, pod.name, grace=1)
-
     def halt(self, ending: Ending, *, has_pods: bool) -> None:
         """End a job that would hold its devices in vain, and keep its logs if that can be done."""
         kind, name, policy = self.controller.kind, self.address.name, self.controller.policy
@@ -189,24 +173,15 @@ class Handle:
 
     def remove(self, ending: Ending | None, *, all_owned: bool = False) -> None:
         """Delete the job and all that it owns. An Event, which expires by itself, says why."""
-        name = self.address.name
-        self.api.delete(self.controller.kind, name)
-        if ending:
-            self.ending = ending
+        if ending:  # First, or another client might find the job gone and no reason for it.
             with contextlib.suppress(TrainctlError):
                 self.api.create(EVENT, self._last_event(ending))
+        self.api.delete(self.controller.kind, self.address.name)
+        self.ending = ending or self.ending
         # The garbage collector would do this too, except for parts that have no owner yet.
         for api_version, kind, plural, part in () if all_owned else self.address.parts:
             with contextlib.suppress(ApiError):
                 self.api.delete(Kind(api_version, kind, plural), part)
-
-    def _leave_domain_to(self, pods: list[Pod]) -> None:
-        """Deleting a ComputeDomain ends NVLink between the nodes, which a last save may need."""
-        owners = [owner_reference(POD, pod.item) for pod in pods[:_MOST_OWNERS]]
-        for _, kind, _, part in self.address.parts:
-            if kind == COMPUTE_DOMAIN.name:
-                with contextlib.suppress(ApiError):
-                    self.api.patch(COMPUTE_DOMAIN, part, {"metadata": {"ownerReferences": owners}})
 
     def _last_event(self, ending: Ending) -> Json:
         kind, name = self.controller.kind, self.address.name
@@ -222,14 +197,6 @@ class Handle:
             firstTimestamp=now,
             lastTimestamp=now,
         )
-
-    def _write_stop_file(self, pod: Pod, text: str) -> None:
-        from trainctl_k8s.channel import Channel
-
-        command = ["bash", "-c", 'printf %s "$1" > "$0"', names.STOP_FILE, text]
-        channel = Channel(self.api, pod.name, pod.container, command, timeout=10)
-        with contextlib.closing(channel):
-            list(channel.output())
 
 
 def owner_reference(kind: Kind, item: Json) -> Json:

@@ -75,9 +75,9 @@ class History:
             shown = ", ".join(map(str, absent[:8])) + ", ..." * (len(absent) > 8)
             keep = "" if job.address.mover else "; with workdir_claim, logs outlast the pods"
             notes.append(f"no pod has the log of node {shown}{keep}")
-        for node in lacking - {tail.pod.node for tail in tails if tail.has_verdict}:
-            if lines := last_lines(job, node):
-                (self._path / f"node{node}-0-attempt0.log").write_bytes(lines)
+        if copy := last_lines(job, lacking - {t.pod.node for t in tails if t.has_verdict}):
+            node, lines = copy
+            (self._path / f"node{node}-0-attempt0.log").write_bytes(lines)
         return notes
 
     def _file(self, pod: Pod) -> Path:

@@ -205,7 +205,7 @@ class Mover:
             waited = self._api.now() - created
             if waited > min(self._patience, 5):
                 wait = self._wait(job, pod)
-                pulling = pod and dig(pod.item, "spec", "nodeName") and wait.stuck_since is None
+                pulling = pod and pod.host and wait.stuck_since is None
                 if waited > (_PULL_SECONDS if pulling else self._patience):
                     reason = wait.reason.replace("node 0", "its pod", 1)
                     raise TrainctlError(

@@ -68,7 +68,7 @@ def _wait(
     for pod in pods:
         if pod.abandoned(now):
             return waiting.Wait(
-                f"node {pod.node} ({dig(pod.item, 'spec', 'nodeName')}) is silent, and Kubernetes "
+                f"node {pod.node} ({pod.host}) is silent, and Kubernetes "
                 "replaces its pod only when that is gone. If the machine is dead, delete its Node, "
                 f"or run `kubectl delete pod --force -n {job.api.namespace} {pod.name}`"
             )

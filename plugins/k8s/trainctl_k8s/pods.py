@@ -28,6 +28,11 @@ class Pod:
         return str(self.item["metadata"]["name"])
 
     @property
+    def host(self) -> str | None:
+        name: str | None = dig(self.item, "spec", "nodeName")
+        return name
+
+    @property
     def phase(self) -> str:
         return str(dig(self.item, "status", "phase") or "Pending")
 
@@ -89,7 +94,7 @@ class Pod:
 
     def failure(self) -> Failure | None:
         """A cause of its end that its agent cannot know."""
-        host = dig(self.item, "spec", "nodeName")
+        host = self.host
         code = dig(self.exit, "exitCode")
         if code and dig(self.exit, "reason") == "OOMKilled":
             return self._failure(

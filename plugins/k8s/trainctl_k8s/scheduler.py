@@ -129,7 +129,9 @@ class KubernetesScheduler(Scheduler):
         return History(self._handle(ref), nodes)
 
     def cancel(self, ref: Ref, *, force: bool) -> None:
-        self._handle(ref).cancel(force=force)
+        from trainctl_k8s.cancel import cancel
+
+        cancel(self._handle(ref), force=force)
 
     def exec(self, ref: Ref, node: int, command: Sequence[str], *, tty: bool) -> int:
         from trainctl_k8s.channel import Channel, attach

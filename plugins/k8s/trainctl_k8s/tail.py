@@ -11,7 +11,7 @@ import json
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from trainctl import Event, parse_events
 from trainctl_k8s.api import Api, ApiError
@@ -46,16 +46,17 @@ def own_line(when: bytes, node: int, text: str) -> bytes:
     return b"%s [node %d] [trainctl: %s]\n" % (when, node, text.encode())
 
 
-def last_lines(job: Handle, node: int) -> bytes:
-    """For a log that is lost. Every verdict holds the last lines of the process that failed."""
+def last_lines(job: Handle, lost: Set[int]) -> tuple[int, bytes] | None:
+    """The failed node and its last lines, which every verdict holds, if its log is `lost`."""
     verdicts = [*job.failed_verdicts.values(), *(job.ending.events if job.ending else ())]
     verdict = max(verdicts, key=lambda event: event["time"], default={})
     failure = verdict.get("failure") or {}
-    if failure.get("node") != node or not failure.get("evidence"):
-        return b""
-    rank, when = failure.get("rank"), stamp(verdict["time"])
+    if failure.get("node") not in lost or not failure.get("evidence"):
+        return None
+    node, rank, when = failure["node"], failure.get("rank"), stamp(verdict["time"])
     source = f"node {node}" if rank is None else f"rank {rank}"
-    return own_line(when, node, "the pod's log is gone; these were its last lines") + b"".join(
+    head = own_line(when, node, "the pod's log is gone; these were its last lines")
+    return node, head + b"".join(
         when + f" [{source}] {line}\n".encode(errors="replace")
         for line in failure["evidence"].splitlines()
     )
