@@ -174,10 +174,12 @@ def test_a_failure_is_reported_and_every_nodes_artifacts_reach_the_bucket(gke, s
     done = harness.run(code=7)
     status = sandbox.status()
     assert (status["state"], status["failure"]["rank"]) == ("failed", 6)
-    assert "[rank 6] NCCL_P2P_NET_CHUNKSIZE=2097152\n" in done.stdout
-    assert "[rank 6] NCCL_NET=gIB\n" in done.stdout
+    # The failure may delete a pod before `run` has read it all. `logs` has the bucket's copy too.
+    logs = sandbox.cli("logs", code=0).stdout
+    assert "[rank 6] NCCL_P2P_NET_CHUNKSIZE=2097152\n" in logs
+    assert "[rank 6] NCCL_NET=gIB\n" in logs
 
-    kept = [done.stdout, done.stderr, harness.stored_text(status["id"]).decode()]
+    kept = [logs, done.stdout, done.stderr, harness.stored_text(status["id"]).decode()]
     for node in (0, 1):
         folder = harness.output(status) / "artifacts" / status["id"] / f"node{node}"
         files = {path.name: path.read_text() for path in folder.iterdir()}

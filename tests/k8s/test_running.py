@@ -244,10 +244,13 @@ def test_a_large_job_shows_the_first_the_last_and_the_failing_node(cluster):
     harness.sandbox.recipe(nodes=9, run=script)
     client = harness.start()
     harness.await_files(*(f"ready{rank}" for rank in range(9)))
+    # The failure deletes the other pods, and with them any line that has not been read.
+    first = {client.stdout.readline(), client.stdout.readline()}
+    assert first == {"[rank 0] I am 0\n", "[rank 8] I am 8\n"}
     (harness.shared / "go").touch()
-    stdout, stderr = client.communicate(timeout=200)
-    assert (client.returncode, sorted(re.findall(r"I am (\d)", stdout))) == (5, ["0", "4", "8"])
-    assert "following nodes 0 and 8" in stderr
+    rest = client.stdout.read()
+    assert (client.wait(), set(re.findall(r"I am (\d)", rest))) == (5, {"4"})
+    assert "following nodes 0 and 8" in client.stderr.read()
 
 
 class Relay:

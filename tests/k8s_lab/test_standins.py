@@ -86,6 +86,7 @@ def test_a_jobset_restarts_every_pod_and_then_keeps_only_the_failed_one(k8s_name
         jobset("gang", pod(script, restartPolicy="Never"), 2, failurePolicy={"maxRestarts": 1})
     )
     assert reaches(k8s_namespace, "jobset", "gang", "Failed")["reason"] == "ReachedMaxRestarts"
+    eventually(lambda: len(k8s_namespace.list("pods")) == 1)
     (left,) = k8s_namespace.list("pods")
     assert left["metadata"]["labels"]["jobset.sigs.k8s.io/restart-attempt"] == "1"
     assert left["spec"]["hostname"] == "gang-node-0-1"
@@ -161,6 +162,8 @@ def test_a_running_trainjob_has_overrides_but_no_conditions(k8s_namespace, k8s_t
     k8s_namespace.create(trainjob("t", script, trainer, **overrides[version]))
     eventually((k8s_namespace.folder / "seen").exists)
     assert (k8s_namespace.folder / "seen").read_text() == "t-node-0-0.t 3 unset\n"
+    if version != "2.0":
+        eventually(lambda: k8s_namespace.get("trainjob", "t").get("status"))
     status = k8s_namespace.get("trainjob", "t").get("status", {})
     assert "conditions" not in status
     assert ("jobsStatus" in status) == (version != "2.0")
@@ -178,8 +181,8 @@ def test_a_pytorchjob_succeeds_on_its_master_alone_and_leaves_workers_running(k8
     master = "until getent hosts p-worker-0; do sleep 0.2; done"
     k8s_namespace.create(pytorchjob("p", "Never", Master=master, Worker="exec sleep 999"))
     reaches(k8s_namespace, "pytorchjob", "p", "Succeeded")
+    eventually(lambda: k8s_namespace.get("pod", "p-worker-0")["status"]["phase"] == "Running")
     worker = k8s_namespace.get("pod", "p-worker-0")
-    assert worker["status"]["phase"] == "Running"
     assert "deletionTimestamp" not in worker["metadata"]
     assert named(worker["spec"]["containers"][0]["env"], "RANK")["value"] == "1"
 
