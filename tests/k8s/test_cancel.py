@@ -27,6 +27,15 @@ def start_deaf_workers(harness, nodes=1):
     return run
 
 
+def test_cancel_by_force_skips_the_grace(cluster):
+    harness = cluster()
+    run = start_deaf_workers(harness)
+    run.cancel()
+    run.cancel(force=True)
+    assert run.wait(120).state == "cancelled"
+    assert_nothing_left(harness, run.id)
+
+
 @pytest.mark.parametrize("status_lags", [False, True])
 def test_force_cuts_short_a_grace_that_has_begun(cluster, status_lags):
     harness = cluster()

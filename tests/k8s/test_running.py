@@ -248,9 +248,12 @@ def test_a_large_job_shows_the_first_the_last_and_the_failing_node(cluster):
     first = {client.stdout.readline(), client.stdout.readline()}
     assert first == {"[rank 0] I am 0\n", "[rank 8] I am 8\n"}
     (harness.shared / "go").touch()
-    rest = client.stdout.read()
-    assert (client.wait(), set(re.findall(r"I am (\d)", rest))) == (5, {"4"})
-    assert "following nodes 0 and 8" in client.stderr.read()
+    rest, stderr = client.communicate(timeout=200)
+    # Only the verdict's marked copy may repeat the line, or stand in for it.
+    shown = [re.findall(r"I am (\d)", part) for part in rest.split("these were its last lines")]
+    assert shown in ([["4"]], [["4"], ["4"]], [[], ["4"]])
+    assert client.returncode == 5
+    assert "following nodes 0 and 8" in stderr
 
 
 class Relay:

@@ -133,7 +133,7 @@ def pod_wait(pod: Pod, events: Sequence[Json]) -> Wait:
     for status in dig(item, "status", "initContainerStatuses") or ():
         if dig(status, "state", "running") is not None and not status.get("ready"):
             return Wait(f"{who} runs the init container {status['name']}")
-    if not dig(item, "spec", "nodeName"):
+    if not pod.host:
         return Wait("waiting for the scheduler")
     return Wait("the pods are starting")
 
