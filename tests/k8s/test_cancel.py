@@ -1,11 +1,15 @@
 """Cancelling a job, with and without force."""
 
+import re
+import shlex
+import time
+
 import pytest
 
 import trainctl
 from k8s.harness import TARGET
 from trainctl.testing import eventually
-from trainctl.testing.conformance import AWAIT_GO, READY, assert_nothing_left
+from trainctl.testing.conformance import AWAIT_GO, FOREVER, READY, assert_nothing_left
 
 pytestmark = pytest.mark.cluster
 
@@ -16,6 +20,12 @@ NO_EXEC = [
         "verbs": ["*"],
     }
 ]
+APART = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {}}
+ONE_POD_A_NODE = {
+    "spec": {
+        "affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [APART]}}
+    }
+}
 
 
 def start_deaf_workers(harness, nodes=1):
@@ -71,16 +81,70 @@ def test_force_alone_needs_no_right_to_enter_pods(cluster):
     assert_nothing_left(harness, run.id)
 
 
-def test_a_force_that_cannot_be_delivered_is_an_error(cluster):
+def test_force_leaves_a_controller_no_pod_to_start_again(cluster, scheduler):
+    harness = cluster(scheduler)
+    run = start_deaf_workers(harness, nodes=2)
+    run.cancel(force=True)
+    assert run.wait(120).state == "cancelled"
+    assert_nothing_left(harness, run.id)
+
+
+@pytest.mark.parametrize("status_lags", [False, True])
+def test_a_force_that_cannot_be_delivered_is_an_error_whose_advice_works(cluster, status_lags):
     harness = cluster()
+    if status_lags:
+        harness.namespace.hide_starts()
     harness.act_as(NO_EXEC)
     run = start_deaf_workers(harness)
-    pod = harness.running_pod(run.id, 0)["metadata"]["name"]
-    run.cancel()
+    stderr = harness.sandbox.cli("cancel", "--no-wait", run.id, code=0).stderr
+    assert "`finalize` may not run" in stderr and "pods/exec" in stderr
     harness.await_files("term0")
+    began = time.monotonic()
     stderr = harness.sandbox.cli("cancel", "--force", run.id, code=125).stderr
-    assert pod in stderr and "pods/exec" in stderr
-    harness.kill_agent(run.id, 0)
+    assert "pods/exec" in stderr
+    if not status_lags:  # Past the minute after which a silent node's pod is given up.
+        time.sleep(max(0, began + 70 - time.monotonic()))
+        assert run.status().state == "running"
+    harness.namespace.lab.kubectl(*shlex.split(re.search("`kubectl (exec .*)`", stderr)[1]))
+    assert run.wait(120).state == "cancelled"
+    assert_nothing_left(harness, run.id)
+
+
+def test_force_names_the_silent_node_and_ends_the_others(cluster, k8s_faults):
+    harness = cluster(pod_patch=ONE_POD_A_NODE)
+    run = start_deaf_workers(harness, nodes=3)
+    pod = harness.running_pod(run.id, 2)
+    k8s_faults.crash(pod["spec"]["nodeName"])
+    stderr = harness.sandbox.cli("cancel", "--force", run.id, code=125).stderr
+    assert "but 1 of its pods" in stderr
+    assert f"{pod['metadata']['name']} on {pod['spec']['nodeName']}" in stderr
+    harness.namespace.lab.kubectl(*shlex.split(re.search("`kubectl (delete .*)`", stderr)[1]))
+    assert run.wait(120).state == "cancelled"
+    assert_nothing_left(harness, run.id)
+
+
+def test_finalize_runs_on_nodes_that_node_0_cannot_tell(cluster):
+    harness = cluster()
+    finalize = ['touch "$SHARED/finalized$TRAINCTL_NODE_RANK"']
+    harness.sandbox.recipe(nodes=3, run=f"{READY}; {FOREVER}", finalize=finalize)
+    run = harness.launch()
+    harness.await_files("ready0", "ready1", "ready2")
+    with harness.cut_off(run.id, 0):
+        run.cancel()
+        harness.await_files("finalized1", "finalized2")
+    assert run.wait(200).state == "cancelled"
+
+
+@pytest.mark.parametrize("flags", [[], ["--force"]])
+def test_cancel_has_no_complaint_of_an_agent_that_has_not_started(cluster, flags):
+    script = 'trap exit TERM; touch "$0/staging"; while :; do sleep 0.2; done'
+    harness = cluster()
+    harness.configure(init_containers=[{"command": ["bash", "-c", script, str(harness.shared)]}])
+    harness.sandbox.recipe(run="true")
+    run = harness.launch()
+    harness.await_files("staging")
+    assert "could not be told" not in harness.sandbox.cli("cancel", *flags, run.id, code=0).stderr
+    assert_nothing_left(harness, run.id)
 
 
 def test_a_cancelled_job_keeps_its_nvlink_domain_while_it_saves(cluster):

@@ -118,6 +118,19 @@ def test_a_pod_on_a_dead_machine_keeps_no_failed_job_from_ending():
     assert (seen.state, seen.events[0]["failure"]["kind"]) == ("ended", "node_lost")
 
 
+@pytest.mark.parametrize(
+    ("ready", "age", "state"),
+    [("True", 100, "running"), ("False", 100, "ended"), ("True", 3700, "ended")],
+)
+def test_a_live_kubelet_has_its_first_grace_despite_a_second_deletion(ready, age, state):
+    item = pod(1, deletionTimestamp=ago(age), deletionGracePeriodSeconds=1)
+    item["spec"]["terminationGracePeriodSeconds"] = 3600
+    item["status"]["conditions"] = [{"type": "Ready", "status": ready}]
+    cluster = Cluster([item])
+    cluster.top = None
+    assert observe(handle(cluster)).state == state
+
+
 def test_a_job_is_not_over_while_a_worker_may_still_be_saving():
     pods = [exited(0, 1), pod(1, deletionTimestamp=ago(-100))]
     assert observe(handle(Cluster(pods, [{"type": "Failed"}]))).state == "running"

@@ -29,9 +29,9 @@ def command(
         )
     status = run.status()
     if not run.record.result:  # A submission that broke off may still have made a job.
-        run.cancel(force=force)
         grace = "" if force else "; workers may save first, and --force does not let them"
         say(f"cancelling run {status.id} ({status.name}){grace}")
+        run.cancel(force=force)
         if not no_wait:
             Watcher(run.info, lambda lines: None, narrate=False).watch(run.progress())
         status = run.status()

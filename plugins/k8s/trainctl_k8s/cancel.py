@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import logging
+import re
+import shlex
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,33 +17,37 @@ from trainctl_k8s.handle import Ending, Handle, owner_reference
 from trainctl_k8s.kinds import COMPUTE_DOMAIN, POD
 from trainctl_k8s.pods import Pod
 
-_STOP, _KILL = "cancelled\n", "cancelled\nkill\n"
-_SETTLE_SECONDS = 0.5
+_STOP, _KILL = ("cancelled",), ("cancelled", "kill")
+_ROUND_SECONDS = 15
 _KILL_SECONDS = 30
-_MOST_TRIES = 3
 _MOST_OWNERS = 128
 _AT_ONCE = 16
+_NO_AGENT = re.compile(r'container not found|pod does not exist|pods "\S+" not found')
+
+Errors = dict[str, TrainctlError | None]
+"""By the name of each pod that was tried; None for one that was told."""
 
 
 def cancel(job: Handle, *, force: bool) -> None:
     pods = _placed(job)
     _leave_domain_to(job, pods)
-    # Otherwise the agents would take the deletion's TERM for a preemption. One tells the others.
-    told = any(_tell(job.api, pod, _KILL if force else _STOP) is None for pod in pods[:_MOST_TRIES])
-    if told:
-        time.sleep(_SETTLE_SECONDS)
+    # Otherwise the agents would take the deletion's TERM for a preemption.
+    errors = _tell_each(job.api, pods, _KILL if force else _STOP)
     if force:  # Before the job, whose deletion would begin the full grace.
         with ThreadPoolExecutor(_AT_ONCE) as pool:
             list(pool.map(lambda pod: _delete_now(job.api, pod), pods))
-    job.remove(Ending(cancelled=True), all_owned=told or any(pod.running for pod in pods))
+    told = [pod for pod in pods if errors.get(pod.name, True) is None]
+    job.remove(Ending(cancelled=True), all_owned=bool(told) or any(pod.running for pod in pods))
     if force:
-        _kill_survivors(job)
+        _kill_survivors(job, errors)
+    elif not any(pod.node == 0 for pod in told):  # Node 0 passes the word on.
+        _warn_of_untold([pod for pod in pods if not pod.deleted], errors)
 
 
 def _placed(job: Handle) -> list[Pod]:
-    """Those in which an agent may run, the likeliest first. A pod's status lags by seconds."""
+    """Those in which an agent may run, node 0 first. A pod's status lags by seconds."""
     pods = [pod for pod in job.pods() if pod.host and not pod.finished]
-    return sorted(pods, key=lambda pod: (not pod.running, pod.node))
+    return sorted(pods, key=lambda pod: pod.node)
 
 
 def _leave_domain_to(job: Handle, pods: list[Pod]) -> None:
@@ -57,35 +64,76 @@ def _delete_now(api: Api, pod: Pod) -> None:
         api.delete(POD, pod.name, grace=1)
 
 
-def _kill_survivors(job: Handle) -> None:
+def _warn_of_untold(pods: list[Pod], errors: Errors) -> None:
+    if missed := _missed(pods, errors):
+        logging.getLogger("trainctl").warning(
+            "%d of the job's pods could not be told that it is cancelled. Their workers "
+            "get their grace, but `finalize` may not run there. For %s: %s",
+            len(missed),
+            missed[0].name,
+            errors.get(missed[0].name) or "there was no time to try",
+        )
+
+
+def _kill_survivors(job: Handle, errors: Errors) -> None:
     """A kubelet does not shorten a grace that has begun, so each agent must hear it itself."""
     deadline = time.monotonic() + _KILL_SECONDS
-    told: set[str] = set()
-    while True:
-        pods = [pod for pod in _placed(job) if pod.name not in told]
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
-            errors = list(pool.map(lambda pod: _tell(job.api, pod, _KILL), pods))
-        told.update(pod.name for pod, error in zip(pods, errors, strict=True) if not error)
-        missed = [(p, error) for p, error in zip(pods, errors, strict=True) if error and p.running]
-        if not missed:
-            return
+    while missed := _missed(_placed(job), errors):
         if time.monotonic() > deadline:
-            pod, error = missed[0]
+            pod = next((pod for pod in missed if pod.name in errors), missed[0])
             raise TrainctlError(
                 f"the job is deleted, but {len(missed)} of its pods could not be told to end at "
                 f"once, and may run until their grace is over. For {pod.name} on {pod.host}: "
-                f"{error}. To end one sooner, add the lines `cancelled` and `kill` to its "
-                f"{names.STOP_FILE}."
+                + _cause_and_cure(job.api, pod, errors.get(pod.name))
             )
+        # Untried ones first, so that silent nodes cannot use up every round.
+        errors |= _tell_each(job.api, sorted(missed, key=lambda pod: pod.name in errors), _KILL)
         time.sleep(1)
 
 
-def _tell(api: Api, pod: Pod, text: str) -> str | None:
-    """Add to the agent's stop file. Gives the reason if that could not be done."""
-    command = ["bash", "-c", 'printf %s "$1" >> "$0"', names.STOP_FILE, text]
+def _missed(pods: list[Pod], errors: Errors) -> list[Pod]:
+    """Those that were not told, unless the cluster has said that no agent runs there."""
+    return [
+        pod
+        for pod in pods
+        if (error := errors.get(pod.name, "untried")) and not _NO_AGENT.search(str(error))
+    ]
+
+
+def _cause_and_cure(api: Api, pod: Pod, error: TrainctlError | None) -> str:
+    if isinstance(error, ApiError) and error.status == 403:
+        words = ["kubectl", "exec", "-n", api.namespace, pod.name, "-c", pod.container, "--"]
+        command = shlex.join([*words, *_appending(_KILL)])
+        return f"{error}. Someone who may enter it can end it with `{command}`"
+    return (
+        f"{error or 'there was no time to try'}. Cancel it by force again. If the machine is dead, "
+        f"delete its Node, or run `kubectl delete pod --force -n {api.namespace} {pod.name}`"
+    )
+
+
+def _tell_each(api: Api, pods: list[Pod], lines: tuple[str, ...]) -> Errors:
+    """Pods whose turn comes too late are left out."""
+    deadline = time.monotonic() + _ROUND_SECONDS
+    errors: Errors = {}
+
+    def tell(pod: Pod) -> None:
+        if time.monotonic() < deadline:
+            errors[pod.name] = _tell(api, pod, lines)
+
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        list(pool.map(tell, pods))
+    return errors
+
+
+def _tell(api: Api, pod: Pod, lines: tuple[str, ...]) -> TrainctlError | None:
     try:
-        with contextlib.closing(Channel(api, pod.name, pod.container, command, timeout=10)) as link:
+        link = Channel(api, pod.name, pod.container, _appending(lines), timeout=10)
+        with contextlib.closing(link):
             said = b"".join(data for _, data in link.output()).decode(errors="replace").strip()
     except TrainctlError as error:
-        return str(error)
-    return (said or f"bash exited with {link.exit_code}") if link.exit_code else None
+        return error
+    return TrainctlError(said or f"bash exited with {link.exit_code}") if link.exit_code else None
+
+
+def _appending(lines: tuple[str, ...]) -> list[str]:
+    return ["bash", "-c", f'printf "%s\\n" {" ".join(lines)} >> {names.STOP_FILE}']

@@ -18,6 +18,7 @@ from trainctl_k8s.kinds import POD, dig
 
 STDIN, STDOUT, STDERR, _STATUS, _RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255
 _CLOSES_STDIN = "v5.channel.k8s.io"
+_LONGEST_CONNECT = CONNECT_SECONDS * 3
 
 
 class Channel:
@@ -51,7 +52,7 @@ class Channel:
         try:
             self._socket: Any = websocket.create_connection(
                 "ws" + url.removeprefix("http"),
-                timeout=CONNECT_SECONDS * 3,
+                timeout=min(timeout or _LONGEST_CONNECT, _LONGEST_CONNECT),
                 header=api.connection.headers(),
                 subprotocols=[_CLOSES_STDIN, "v4.channel.k8s.io"],
                 sslopt=_tls(settings),

@@ -75,7 +75,7 @@ def _permissions(api: Api, controller: Controller, job: Submission) -> Iterator[
     else:
         yield Finding("permissions", "ok", "all that a run needs")
     if lacking := denied([right for right in useful if right not in needed]):
-        uses = "exec, cancel --force, large code, stored logs or some reasons for waiting"
+        uses = "exec, a clean cancel, large code, stored logs or some reasons for waiting"
         yield Finding("permissions", "warning", f"you may not {', '.join(lacking)}: for {uses}")
 
 

@@ -70,7 +70,11 @@ class Follower:
             notes, self._notes = self._notes, []
         chunk = b"".join(notes) + merge(batches)
         events = parse_events(chunk)
-        self._read_to_verdict |= {event["node"] for event in events if event["type"] == "verdict"}
+        for event in events:
+            if event["type"] == "verdict":
+                self._read_to_verdict.add(event["node"])
+            elif event["type"] == "start":  # a requeued node has a new log to lose
+                self._read_to_verdict.discard(event["node"])
         self._notice(events)
         return chunk
 

@@ -89,8 +89,16 @@ class Pod:
 
     def abandoned(self, now: float) -> bool:
         """Its grace is long over, and no kubelet has said that it ended."""
-        due = self.item["metadata"].get("deletionTimestamp")
-        return bool(due) and not self.finished and now > epoch(due) + _SILENT_KUBELET_SECONDS
+        if not self.deleted or self.finished:
+            return False
+        metadata = self.item["metadata"]
+        due = epoch(metadata["deletionTimestamp"])
+        # A silent node's pods lose Ready. A live kubelet keeps to the grace that it has begun,
+        # even if a second deletion has asked for less.
+        if condition(self.item, "Ready"):
+            full = dig(self.item, "spec", "terminationGracePeriodSeconds") or 0
+            due += max(full - metadata.get("deletionGracePeriodSeconds", full), 0)
+        return now > due + _SILENT_KUBELET_SECONDS
 
     def failure(self) -> Failure | None:
         """A cause of its end that its agent cannot know."""
