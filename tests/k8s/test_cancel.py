@@ -81,7 +81,7 @@ def test_force_alone_needs_no_right_to_enter_pods(cluster):
     assert_nothing_left(harness, run.id)
 
 
-def test_force_leaves_a_controller_no_pod_to_start_again(cluster, scheduler):
+def test_force_ends_the_job_of_every_controller(cluster, scheduler):
     harness = cluster(scheduler)
     run = start_deaf_workers(harness, nodes=2)
     run.cancel(force=True)
@@ -102,9 +102,9 @@ def test_a_force_that_cannot_be_delivered_is_an_error_whose_advice_works(cluster
     began = time.monotonic()
     stderr = harness.sandbox.cli("cancel", "--force", run.id, code=125).stderr
     assert "pods/exec" in stderr
-    if not status_lags:  # Past the minute after which a silent node's pod is given up.
-        time.sleep(max(0, began + 70 - time.monotonic()))
-        assert run.status().state == "running"
+    # Past the minute after which a silent node's pod is given up.
+    time.sleep(max(0, began + 70 - time.monotonic()))
+    assert run.status().state == "running"
     harness.namespace.lab.kubectl(*shlex.split(re.search("`kubectl (exec .*)`", stderr)[1]))
     assert run.wait(120).state == "cancelled"
     assert_nothing_left(harness, run.id)

@@ -9,6 +9,7 @@ from k8s.rendering import request_for
 from trainctl import Failure, RunInfo
 from trainctl.registry import Registry
 from trainctl.runs.status import status_of
+from trainctl_k8s import cancel
 from trainctl_k8s.handle import Address, Ending, Handle
 from trainctl_k8s.observe import observe
 
@@ -33,12 +34,13 @@ class Cluster:
         self.top = {"kind": "Job", "metadata": metadata, "status": status}
         self.lists = {"pods": list(pods), "events": list(events)}
         self.changes = []
+        self.last_event = None
 
     def now(self):
         return NOW
 
     def get(self, kind, name):
-        return None if kind.name == "Event" else self.top
+        return self.last_event if kind.name == "Event" else self.top
 
     def items(self, kind, **query):
         return list(self.lists[kind.plural])
@@ -52,12 +54,13 @@ class Cluster:
     def patch(self, kind, name, patch):
         self.changes.append(patch)
 
-    def delete(self, kind, name):
+    def delete(self, kind, name, grace=None):
         self.changes.append(kind.name)
-        self.top = None
+        if kind.name == "Job":
+            self.top = None
 
     def create(self, kind, body):
-        pass
+        self.last_event = body
 
 
 def handle(cluster):
@@ -120,15 +123,47 @@ def test_a_pod_on_a_dead_machine_keeps_no_failed_job_from_ending():
 
 @pytest.mark.parametrize(
     ("ready", "age", "state"),
-    [("True", 100, "running"), ("False", 100, "ended"), ("True", 3700, "ended")],
+    [
+        ({"status": "True"}, 100, "running"),
+        (None, 100, "running"),  # its status lags
+        ({"status": "False", "reason": "ContainersNotReady"}, 100, "running"),
+        ({"status": "False"}, 100, "ended"),  # as the node controller leaves it
+        ({"status": "True"}, 3700, "ended"),
+    ],
 )
 def test_a_live_kubelet_has_its_first_grace_despite_a_second_deletion(ready, age, state):
     item = pod(1, deletionTimestamp=ago(age), deletionGracePeriodSeconds=1)
     item["spec"]["terminationGracePeriodSeconds"] = 3600
-    item["status"]["conditions"] = [{"type": "Ready", "status": ready}]
+    item["status"]["conditions"] = [{"type": "Ready", **ready}] if ready else []
     cluster = Cluster([item])
     cluster.top = None
     assert observe(handle(cluster)).state == state
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_a_job_that_fails_in_the_middle_of_its_cancel_is_cancelled_to_others(monkeypatch, force):
+    cluster, states = Cluster([pod(0)]), []
+
+    def tell(*_):
+        cluster.lists["pods"] = []
+        cluster.top["status"]["conditions"] = [{"type": "Failed", "status": "True"}]
+        states.append(result(handle(cluster)).state)
+
+    monkeypatch.setattr(cancel, "_tell", tell)
+    cancel.cancel(handle(cluster), force=force)
+    assert [*states, result(handle(cluster)).state] == ["cancelled", "cancelled"]
+
+
+def test_force_tells_a_new_pod_that_has_the_name_of_one_that_it_told(monkeypatch):
+    cluster, told = Cluster([pod(0, uid="old")]), []
+
+    def tell(api, target, lines):
+        told.append(target.item["metadata"]["uid"])
+        cluster.lists["pods"] = [pod(0, uid="new")]
+
+    monkeypatch.setattr(cancel, "_tell", tell)
+    cancel.cancel(handle(cluster), force=True)
+    assert told == ["old", "new"]
 
 
 def test_a_job_is_not_over_while_a_worker_may_still_be_saving():

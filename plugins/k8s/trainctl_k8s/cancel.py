@@ -25,19 +25,20 @@ _AT_ONCE = 16
 _NO_AGENT = re.compile(r'container not found|pod does not exist|pods "\S+" not found')
 
 Errors = dict[str, TrainctlError | None]
-"""By the name of each pod that was tried; None for one that was told."""
+"""By the uid of each pod that was tried; None for one that was told."""
 
 
 def cancel(job: Handle, *, force: bool) -> None:
-    pods = _placed(job)
+    pods, ending = _placed(job), Ending(cancelled=True)
+    job.announce(ending)
     _leave_domain_to(job, pods)
     # Otherwise the agents would take the deletion's TERM for a preemption.
     errors = _tell_each(job.api, pods, _KILL if force else _STOP)
     if force:  # Before the job, whose deletion would begin the full grace.
         with ThreadPoolExecutor(_AT_ONCE) as pool:
             list(pool.map(lambda pod: _delete_now(job.api, pod), pods))
-    told = [pod for pod in pods if errors.get(pod.name, True) is None]
-    job.remove(Ending(cancelled=True), all_owned=bool(told) or any(pod.running for pod in pods))
+    told = [pod for pod in pods if errors.get(pod.uid, True) is None]
+    job.remove(ending, all_owned=bool(told) or any(pod.running for pod in pods))
     if force:
         _kill_survivors(job, errors)
     elif not any(pod.node == 0 for pod in told):  # Node 0 passes the word on.
@@ -71,7 +72,7 @@ def _warn_of_untold(pods: list[Pod], errors: Errors) -> None:
             "get their grace, but `finalize` may not run there. For %s: %s",
             len(missed),
             missed[0].name,
-            errors.get(missed[0].name) or "there was no time to try",
+            errors.get(missed[0].uid) or "there was no time to try",
         )
 
 
@@ -80,14 +81,14 @@ def _kill_survivors(job: Handle, errors: Errors) -> None:
     deadline = time.monotonic() + _KILL_SECONDS
     while missed := _missed(_placed(job), errors):
         if time.monotonic() > deadline:
-            pod = next((pod for pod in missed if pod.name in errors), missed[0])
+            pod = next((pod for pod in missed if pod.uid in errors), missed[0])
             raise TrainctlError(
                 f"the job is deleted, but {len(missed)} of its pods could not be told to end at "
                 f"once, and may run until their grace is over. For {pod.name} on {pod.host}: "
-                + _cause_and_cure(job.api, pod, errors.get(pod.name))
+                + _cause_and_cure(job.api, pod, errors.get(pod.uid))
             )
         # Untried ones first, so that silent nodes cannot use up every round.
-        errors |= _tell_each(job.api, sorted(missed, key=lambda pod: pod.name in errors), _KILL)
+        errors |= _tell_each(job.api, sorted(missed, key=lambda pod: pod.uid in errors), _KILL)
         time.sleep(1)
 
 
@@ -96,18 +97,19 @@ def _missed(pods: list[Pod], errors: Errors) -> list[Pod]:
     return [
         pod
         for pod in pods
-        if (error := errors.get(pod.name, "untried")) and not _NO_AGENT.search(str(error))
+        if (error := errors.get(pod.uid, "untried")) and not _NO_AGENT.search(str(error))
     ]
 
 
 def _cause_and_cure(api: Api, pod: Pod, error: TrainctlError | None) -> str:
+    words = ["kubectl", "exec", "-n", api.namespace, pod.name, "-c", pod.container, "--"]
+    command = shlex.join([*words, *_appending(_KILL)])
     if isinstance(error, ApiError) and error.status == 403:
-        words = ["kubectl", "exec", "-n", api.namespace, pod.name, "-c", pod.container, "--"]
-        command = shlex.join([*words, *_appending(_KILL)])
         return f"{error}. Someone who may enter it can end it with `{command}`"
     return (
-        f"{error or 'there was no time to try'}. Cancel it by force again. If the machine is dead, "
-        f"delete its Node, or run `kubectl delete pod --force -n {api.namespace} {pod.name}`"
+        f"{error or 'there was no time to try'}. Once its node answers, end it with `{command}`. "
+        "If the machine is dead, delete its Node, or run "
+        f"`kubectl delete pod --force -n {api.namespace} {pod.name}`"
     )
 
 
@@ -118,7 +120,7 @@ def _tell_each(api: Api, pods: list[Pod], lines: tuple[str, ...]) -> Errors:
 
     def tell(pod: Pod) -> None:
         if time.monotonic() < deadline:
-            errors[pod.name] = _tell(api, pod, lines)
+            errors[pod.uid] = _tell(api, pod, lines)
 
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         list(pool.map(tell, pods))

@@ -102,7 +102,7 @@ class Handle:
         if verdict := pod.verdict:
             self.remember(verdict)
         elif pod.phase == "Failed" and not pod.deleted and (failure := pod.failure()):
-            self.crashes.setdefault(node, {})[item["metadata"]["uid"]] = failure
+            self.crashes.setdefault(node, {})[pod.uid] = failure
         return pod
 
     def pods(self) -> list[Pod]:
@@ -149,7 +149,9 @@ class Handle:
 
     def recall(self, top: Json | None) -> Ending | None:
         self.ending = self.ending or Ending.on(top)
-        if not self.ending and not top:
+        # A cancel ends the pods first, which may fail the job before it is deleted.
+        has_failed = top and final_condition(top) and not has_succeeded(top)
+        if not self.ending and (not top or has_failed or "deletionTimestamp" in top["metadata"]):
             with contextlib.suppress(ApiError):
                 self.ending = Ending.on(self.api.get(EVENT, f"{self.address.name}.ended"))
         return self.ending
@@ -169,13 +171,16 @@ class Handle:
                 self.api.patch(kind, name, patch)
                 self.ending = ending
                 return
+        self.announce(ending)
         self.remove(ending)
 
+    def announce(self, ending: Ending) -> None:
+        """Before anything is ended, or another client might see the end and no reason for it."""
+        with contextlib.suppress(TrainctlError):
+            self.api.create(EVENT, self._last_event(ending))
+
     def remove(self, ending: Ending | None, *, all_owned: bool = False) -> None:
-        """Delete the job and all that it owns. An Event, which expires by itself, says why."""
-        if ending:  # First, or another client might find the job gone and no reason for it.
-            with contextlib.suppress(TrainctlError):
-                self.api.create(EVENT, self._last_event(ending))
+        """Delete the job and all that it owns."""
         self.api.delete(self.controller.kind, self.address.name)
         self.ending = ending or self.ending
         # The garbage collector would do this too, except for parts that have no owner yet.

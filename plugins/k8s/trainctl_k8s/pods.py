@@ -28,6 +28,11 @@ class Pod:
         return str(self.item["metadata"]["name"])
 
     @property
+    def uid(self) -> str:
+        """A PyTorchJob gives a new pod the name of the one that it replaces."""
+        return str(self.item["metadata"]["uid"])
+
+    @property
     def host(self) -> str | None:
         name: str | None = dig(self.item, "spec", "nodeName")
         return name
@@ -93,12 +98,16 @@ class Pod:
             return False
         metadata = self.item["metadata"]
         due = epoch(metadata["deletionTimestamp"])
-        # A silent node's pods lose Ready. A live kubelet keeps to the grace that it has begun,
-        # even if a second deletion has asked for less.
-        if condition(self.item, "Ready"):
+        # A live kubelet keeps to the grace that it has begun, even if a second deletion asks less.
+        if not self._node_is_silent():
             full = dig(self.item, "spec", "terminationGracePeriodSeconds") or 0
             due += max(full - metadata.get("deletionGracePeriodSeconds", full), 0)
         return now > due + _SILENT_KUBELET_SECONDS
+
+    def _node_is_silent(self) -> bool:
+        """The node controller then takes Ready away. Unlike a kubelet, it gives no reason."""
+        unready = condition(self.item, "Ready", status="False")
+        return unready is not None and not unready.get("reason")
 
     def failure(self) -> Failure | None:
         """A cause of its end that its agent cannot know."""

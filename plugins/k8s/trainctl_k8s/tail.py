@@ -143,4 +143,4 @@ class Tail:
 
 
 def _version(pod: Pod) -> object:
-    return pod.item["metadata"]["uid"], dig(pod.exit, "containerID"), pod.running
+    return pod.uid, dig(pod.exit, "containerID"), pod.running
