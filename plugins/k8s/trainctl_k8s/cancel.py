@@ -23,6 +23,7 @@ _KILL_SECONDS = 30
 _MOST_OWNERS = 128
 _AT_ONCE = 16
 _NO_AGENT = re.compile(r'container not found|pod does not exist|pods "\S+" not found')
+_UNTRIED = TrainctlError("there was no time to try")
 
 Errors = dict[str, TrainctlError | None]
 """By the uid of each pod that was tried; None for one that was told."""
@@ -37,7 +38,7 @@ def cancel(job: Handle, *, force: bool) -> None:
     if force:  # Before the job, whose deletion would begin the full grace.
         with ThreadPoolExecutor(_AT_ONCE) as pool:
             list(pool.map(lambda pod: _delete_now(job.api, pod), pods))
-    told = [pod for pod in pods if errors.get(pod.uid, True) is None]
+    told = [pod for pod in pods if _error(pod, errors) is None]
     job.remove(ending, all_owned=bool(told) or any(pod.running for pod in pods))
     if force:
         _kill_survivors(job, errors)
@@ -72,7 +73,7 @@ def _warn_of_untold(pods: list[Pod], errors: Errors) -> None:
             "get their grace, but `finalize` may not run there. For %s: %s",
             len(missed),
             missed[0].name,
-            errors.get(missed[0].uid) or "there was no time to try",
+            _error(missed[0], errors),
         )
 
 
@@ -85,19 +86,21 @@ def _kill_survivors(job: Handle, errors: Errors) -> None:
             raise TrainctlError(
                 f"the job is deleted, but {len(missed)} of its pods could not be told to end at "
                 f"once, and may run until their grace is over. For {pod.name} on {pod.host}: "
-                + _cause_and_cure(job.api, pod, errors.get(pod.uid))
+                + _cause_and_cure(job.api, pod, _error(pod, errors))
             )
         # Untried ones first, so that silent nodes cannot use up every round.
         errors |= _tell_each(job.api, sorted(missed, key=lambda pod: pod.uid in errors), _KILL)
         time.sleep(1)
 
 
+def _error(pod: Pod, errors: Errors) -> TrainctlError | None:
+    return errors.get(pod.uid, _UNTRIED)
+
+
 def _missed(pods: list[Pod], errors: Errors) -> list[Pod]:
     """Those that were not told, unless the cluster has said that no agent runs there."""
     return [
-        pod
-        for pod in pods
-        if (error := errors.get(pod.uid, "untried")) and not _NO_AGENT.search(str(error))
+        pod for pod in pods if (error := _error(pod, errors)) and not _NO_AGENT.search(str(error))
     ]
 
 
@@ -107,7 +110,7 @@ def _cause_and_cure(api: Api, pod: Pod, error: TrainctlError | None) -> str:
     if isinstance(error, ApiError) and error.status == 403:
         return f"{error}. Someone who may enter it can end it with `{command}`"
     return (
-        f"{error or 'there was no time to try'}. Once its node answers, end it with `{command}`. "
+        f"{error}. Once its node answers, end it with `{command}`. "
         "If the machine is dead, delete its Node, or run "
         f"`kubectl delete pod --force -n {api.namespace} {pod.name}`"
     )

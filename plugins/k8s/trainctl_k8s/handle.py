@@ -15,6 +15,7 @@ from trainctl_k8s.api import Api, ApiError
 from trainctl_k8s.kinds import EVENT, JOB, POD, Json, Kind, condition, dig
 from trainctl_k8s.pods import Pod
 
+_FAILURES = ("Failed", "FailureTarget")
 _SUCCESSES = ("Complete", "Completed", "Succeeded")
 
 
@@ -150,7 +151,7 @@ class Handle:
     def recall(self, top: Json | None) -> Ending | None:
         self.ending = self.ending or Ending.on(top)
         # A cancel ends the pods first, which may fail the job before it is deleted.
-        has_failed = top and final_condition(top) and not has_succeeded(top)
+        has_failed = condition(top, *_FAILURES)
         if not self.ending and (not top or has_failed or "deletionTimestamp" in top["metadata"]):
             with contextlib.suppress(ApiError):
                 self.ending = Ending.on(self.api.get(EVENT, f"{self.address.name}.ended"))
@@ -212,7 +213,7 @@ def owner_reference(kind: Kind, item: Json) -> Json:
 
 def final_condition(top: Json | None) -> Json | None:
     # Failure first: a PyTorchJob can have both.
-    return condition(top, "Failed", "FailureTarget", *_SUCCESSES)
+    return condition(top, *_FAILURES, *_SUCCESSES)
 
 
 def has_succeeded(item: Json) -> bool:
