@@ -40,7 +40,10 @@ class Request:
 
 @attrs.frozen(kw_only=True)
 class Observation:
-    """The scheduler's view of a job. A run succeeds only by a verdict among `events`."""
+    """The facts that a scheduler has about a job, from which trainctl decides the result.
+
+    A run succeeds only by a verdict among `events`.
+    """
 
     state: Literal["pending", "running", "ended"]
     """`ended` means that nothing of the job runs, and nothing will be requeued."""
@@ -51,6 +54,14 @@ class Observation:
     cancelled: bool = False
     failure: Failure | None = None
     """A cause that the agents cannot know: an image, a lost node, the time limit, memory."""
+    job_id: str | None = None
+    """The scheduler's own name for the job."""
+    hosts: Sequence[str | None] | None = None
+    """The host of each node since the last requeue; None for one that is not known."""
+    forgotten: bool = False
+    """The scheduler no longer has the job, and nobody is known to have cancelled it."""
+    needs_tending: bool = False
+    """`Scheduler.tend` has something to do."""
 
 
 @attrs.frozen
@@ -75,7 +86,10 @@ class LogReader(Protocol):
 
 
 class Scheduler(ABC):
-    """Methods raise TrainctlError, or UnreachableError where asking again may work."""
+    """A way to run one agent on each of a job's nodes.
+
+    Methods raise TrainctlError, or UnreachableError where asking again may work.
+    """
 
     name: ClassVar[str]
     family: ClassVar[str]
@@ -106,7 +120,15 @@ class Scheduler(ABC):
         """
 
     @abstractmethod
-    def observe(self, ref: Ref) -> Observation: ...
+    def observe(self, ref: Ref) -> Observation:
+        """Read the job, and change nothing: it may be someone else's."""
+
+    def tend(self, ref: Ref) -> None:  # noqa: B027 (optional)
+        """Do what only a client can, such as ending a job that cannot go on.
+
+        It is called after an observation with `needs_tending`, and only by a command about
+        one run, of which this user has the record.
+        """
 
     @abstractmethod
     def logs(self, ref: Ref, nodes: Sequence[int] | None, *, follow: bool) -> LogReader:
@@ -126,4 +148,11 @@ class Scheduler(ABC):
 
     def find(self, options: Options) -> Iterable[tuple[RunInfo, Ref]]:
         """The runs that the cluster knows, for a machine that has no record of them."""
+        return ()
+
+    def find_stored(self, options: Options, prefix: str) -> Iterable[tuple[RunInfo, Ref]]:
+        """The runs with ids that start with `prefix`, of those that lasting storage knows.
+
+        It is called for an id that neither the records nor `find` have.
+        """
         return ()

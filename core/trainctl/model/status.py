@@ -33,6 +33,17 @@ class RunInfo:
     nodes: int
     output_dir: str
     created: float
+    owner: str | None = None
+    """The login name of whoever submitted it. This and what follows are None for an old run."""
+    labels: Mapping[str, str] | None = attrs.field(default=None, hash=False)
+    image: str | None = None
+    command: tuple[str, ...] | None = attrs.field(
+        default=None, converter=attrs.converters.optional(tuple[str, ...])
+    )
+    """Each worker's argv, with the arguments after `--`."""
+    commit: str | None = None
+    dirty: bool | None = None
+    """Whether the code differed from `commit`."""
 
     def to_json(self) -> dict[str, Any]:
         return attrs.asdict(self)
@@ -54,6 +65,10 @@ class Failure:
     evidence: str = ""
     advice: str = ""
     exit_code: int = 125
+    host: str | None = None
+    """The host of `node`, by the name that an operator would drain."""
+    attempt: int | None = None
+    """The attempt that it ended, counted from 0."""
 
 
 @attrs.frozen(kw_only=True)
@@ -67,6 +82,18 @@ class Status(RunInfo):
     reason: str = ""
     """Why a pending run waits, or the phase of a running one."""
     ended: float | None = None
+    job_id: str | None = None
+    """The scheduler's own name for the job."""
+    hosts: tuple[str | None, ...] | None = None
+    """The host of each node rank, in the latest attempt."""
+    failures: tuple[Failure, ...] | None = None
+    """The failure of every earlier attempt, oldest first."""
+    started: float | None = None
+    """When the nodes first joined."""
+    step: int | None = None
+    """The latest training step that was seen."""
+    last_output: float | None = None
+    """When a worker last printed."""
 
     @property
     def done(self) -> bool:
