@@ -112,7 +112,7 @@ _MODULES = (
     "model.plan",
     "scheduler",
     "hookspecs",
-    "runs.lines",
+    "runs.log_lines",
     "runs.spool",
     "runs.remote_spool",
     "snapshot",

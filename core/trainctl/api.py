@@ -13,7 +13,7 @@ from trainctl.planning import plan
 from trainctl.registry import Registry
 from trainctl.runs.catalog import Catalog, Place
 from trainctl.runs.launch import launch
-from trainctl.runs.lines import LogLine
+from trainctl.runs.log_lines import LogLine
 from trainctl.runs.run import Run
 from trainctl.scheduler import Progress
 

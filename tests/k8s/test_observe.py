@@ -8,7 +8,7 @@ import pytest
 from k8s.rendering import request_for
 from trainctl import Failure, RunInfo
 from trainctl.registry import Registry
-from trainctl.runs.status import status_of
+from trainctl.runs.result import status_of
 from trainctl_k8s import cancel
 from trainctl_k8s.handle import Address, Ending, Handle
 from trainctl_k8s.observe import observe

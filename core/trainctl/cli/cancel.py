@@ -2,9 +2,9 @@ from __future__ import annotations
 
 import click
 
+from trainctl.cli.narrator import Narrator
 from trainctl.cli.output import headline, print_status_json, say
 from trainctl.cli.run_options import json_flag, run_argument
-from trainctl.cli.watch import Watcher
 from trainctl.errors import UsageError
 from trainctl.runs.catalog import Catalog
 
@@ -33,7 +33,7 @@ def command(
         say(f"cancelling run {status.id} ({status.name}){grace}")
         run.cancel(force=force)
         if not no_wait:
-            Watcher(run.info, lambda lines: None, narrate=False).watch(run.progress())
+            Narrator(run.info, lambda lines: None, narrate=False).watch(run.progress())
         status = run.status()
         say(headline(status))
     else:

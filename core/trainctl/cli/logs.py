@@ -5,11 +5,11 @@ import json
 import attrs
 import click
 
+from trainctl.cli.narrator import Narrator, line_writer
 from trainctl.cli.output import begin_json, say_result, write_all
 from trainctl.cli.run_options import run_argument
-from trainctl.cli.watch import Watcher, line_writer
 from trainctl.runs.catalog import Catalog
-from trainctl.runs.lines import parse_lines
+from trainctl.runs.log_lines import parse_lines
 
 _NUMBER = click.IntRange(min=0)
 
@@ -42,7 +42,7 @@ def command(
     write = array.write if as_json else line_writer(1, timestamps=timestamps)
     try:
         if follow:
-            Watcher(run.info, write).watch(updates)
+            Narrator(run.info, write).watch(updates)
             say_result(run.status())
         else:
             for update in updates:

@@ -12,7 +12,7 @@ from trainctl.cli.output import ago, coloured, print_json, print_table, say, war
 from trainctl.cli.run_options import json_flag, place_options
 from trainctl.errors import TrainctlError
 from trainctl.runs.catalog import Catalog
-from trainctl.runs.status import status_for
+from trainctl.runs.result import status_for
 from trainctl.runs.tracker import Tracker
 
 _SLOW_REFUSAL = 2.0

@@ -8,6 +8,7 @@ import click
 
 from trainctl.cli.completion import complete_run
 from trainctl.cli.job_options import JobCommand, JobFlags, job_options
+from trainctl.cli.narrator import Narrator, line_writer
 from trainctl.cli.output import (
     LiveLine,
     print_status_json,
@@ -17,12 +18,11 @@ from trainctl.cli.output import (
     warn,
     write_all,
 )
-from trainctl.cli.watch import Watcher, line_writer
 from trainctl.errors import TrainctlError, UsageError
 from trainctl.model.plan import Plan
 from trainctl.runs.catalog import Catalog, Place
 from trainctl.runs.launch import launch
-from trainctl.runs.status import status_for
+from trainctl.runs.result import status_for
 from trainctl.runs.tracker import Tracker
 
 _INTERRUPTED = 128 + signal.SIGINT
@@ -113,17 +113,17 @@ def _submit(plan: Plan, catalog: Catalog, *, exclusive: bool) -> Tracker:
 
 def _follow(run: Tracker, as_json: bool) -> int:
     info = run.info
-    watcher = Watcher(info, line_writer(2 if as_json else 1))
+    narrator = Narrator(info, line_writer(2 if as_json else 1))
     interrupts: list[int] = []
     try:
         with _interrupt_cancels(run, interrupts):
             nodes = f"{info.nodes} node{'s' * (info.nodes > 1)}"
             say(f"run {info.id} ({info.name}): {nodes} on {info.target or info.backend}")
-            watcher.watch(run.updates(following=True))
+            narrator.watch(run.updates(following=True))
     except KeyboardInterrupt:
         say(f"\n{_how_to_return(run)}")
         if as_json:
-            print_status_json(watcher.status or status_for(info, "pending"))
+            print_status_json(narrator.status or status_for(info, "pending"))
         return _INTERRUPTED
     except (TrainctlError, OSError) as error:
         if interrupts and isinstance(error, BrokenPipeError):  # Ctrl-C ended `| tee` as well.

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import attrs
 
 from trainctl.errors import UsageError
-from trainctl.runs.lines import LogLine
+from trainctl.runs.log_lines import LogLine
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*(?:[eE][-+]?\d+)?|nan|inf)"
 _KNOWN_FORMATS = (

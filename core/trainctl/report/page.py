@@ -24,7 +24,7 @@ from trainctl.report.timeline import (
     with_hangs,
 )
 from trainctl.runs.follow import Update
-from trainctl.runs.lines import LogLine, parse_line
+from trainctl.runs.log_lines import LogLine, parse_line
 from trainctl.runs.tracker import Tracker
 from trainctl.templating import render_template
 
@@ -33,14 +33,14 @@ _LONGEST_LINE = 2000
 
 
 @attrs.frozen(kw_only=True)
-class Setback:
+class FailedAttempt:
     attempt: int
     time: float
     failure: Failure
     outcome: str
 
 
-class History:
+class LogDigest:
     """What one pass over the logs keeps."""
 
     def __init__(self, patterns: Sequence[str]) -> None:
@@ -79,33 +79,33 @@ class History:
 
 
 def build_report(run: Tracker, patterns: Sequence[str], warn: Callable[[str], None]) -> str:
-    history = History(patterns)
+    digest = LogDigest(patterns)
     status = run.status()
     notes = []
     try:
-        history.read(run.updates(following=False))
-        history.read([Update(events=run.events())])
+        digest.read(run.updates(following=False))
+        digest.read([Update(events=run.events())])
     except TrainctlError as error:
         notes.append(f"the logs could not be read in full: {error}")
-    notes += [f"no log line gave a number for {pattern!r}" for pattern in history.metrics.unmatched]
+    notes += [f"no log line gave a number for {pattern!r}" for pattern in digest.metrics.unmatched]
     for note in notes:
         warn(note)
-    return render_page(status, history, notes)
+    return render_page(status, digest, notes)
 
 
-def render_page(status: Status, history: History, notes: Sequence[str] = ()) -> str:
-    events, printed = history.events, history.printed
+def render_page(status: Status, digest: LogDigest, notes: Sequence[str] = ()) -> str:
+    events, printed = digest.events, digest.printed
     signs = sorted([*printed, *(event["time"] for event in events)])
     if not status.done:
         signs.append(time.time())
     start = min([status.created, *signs[:1]])
     end = max([status.ended or start, *signs[-1:]])
-    setbacks = _setbacks(events, status)
-    hung = [setback.attempt for setback in setbacks if setback.failure.kind == "hang"]
+    failed_attempts = _failed_attempts(events, status)
+    hung = [failed.attempt for failed in failed_attempts if failed.failure.kind == "hang"]
     spans = with_hangs(spans_of(events, signs, end), hung, printed)
     seconds = time_by_phase(spans, end - start)
-    blamed = {setback.failure.node for setback in setbacks if setback.failure.node is not None}
-    series = sorted(history.metrics.series.items(), key=lambda item: (item[0] != "loss", item[0]))
+    blamed = {failed.failure.node for failed in failed_attempts if failed.failure.node is not None}
+    series = sorted(digest.metrics.series.items(), key=lambda item: (item[0] != "loss", item[0]))
     return render_template(
         "trainctl.report",
         "report.html.j2",
@@ -117,26 +117,26 @@ def render_page(status: Status, history: History, notes: Sequence[str] = ()) -> 
         seconds=seconds,
         timeline=charts.timeline(spans, start, end, blamed) if spans else None,
         phases=phase_times(spans),
-        setbacks=setbacks,
+        failed_attempts=failed_attempts,
         plots=[charts.plot(name, values) for name, values in series],
         notes=list(dict.fromkeys([*notes, *(e["text"] for e in events if e["type"] == "note")])),
-        last_lines="\n".join(str(line)[:_LONGEST_LINE] for line in history.last_lines),
+        last_lines="\n".join(str(line)[:_LONGEST_LINE] for line in digest.last_lines),
         duration=charts.duration,
     )
 
 
-def _setbacks(events: Sequence[Event], status: Status) -> list[Setback]:
+def _failed_attempts(events: Sequence[Event], status: Status) -> list[FailedAttempt]:
     """What ended each attempt that failed. Many agents report it, so the first is taken."""
     keys = attempt_keys(events)
     stops: dict[int, float] = {}
-    setbacks: dict[int, Setback] = {}
+    failed_attempts: dict[int, FailedAttempt] = {}
     for event in events:
         # A restart is reported in the attempt that it begins.
         position = bisect.bisect_left if event["type"] == "restart" else bisect.bisect_right
         attempt = max(position(keys, attempt_key(event)), 1)
         if event.get("phase") in ("stop", "finalize"):
             stops.setdefault(attempt, event["time"])
-        if not event.get("failure") or attempt in setbacks:
+        if not event.get("failure") or attempt in failed_attempts:
             continue
         if event["type"] == "restart":
             outcome = "restarted in place"
@@ -144,10 +144,10 @@ def _setbacks(events: Sequence[Event], status: Status) -> list[Setback]:
             outcome = "requeued"
         else:
             outcome = "ended the run"
-        setbacks[attempt] = Setback(
+        failed_attempts[attempt] = FailedAttempt(
             attempt=attempt,
             time=stops.get(attempt) or event["time"],
             failure=from_json(Failure, event["failure"]),
             outcome=outcome,
         )
-    return list(setbacks.values())
+    return list(failed_attempts.values())

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from trainctl.errors import UsageError
 from trainctl.model.status import RunInfo, Status
-from trainctl.runs.lines import LogLine, parse_lines
+from trainctl.runs.log_lines import LogLine, parse_lines
 from trainctl.runs.tracker import Tracker
 
 Numbers = int | Sequence[int] | None

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from trainctl.agent.logformat import EVENT_TAG, STAMP_LENGTH
 from trainctl.model.status import Event
-from trainctl.runs.lines import end_of_batch
+from trainctl.runs.log_lines import end_of_batch
 
 _NAME = re.compile(r"node(\d+)-(\d+)(?:-attempt(\d+)\.log|\.events)")
 _READ_BUDGET = 4 << 20

@@ -13,10 +13,10 @@ import attrs
 from trainctl.errors import TrainctlError, UnreachableError, UsageError
 from trainctl.model.status import Event, Failure, RunInfo, Status
 from trainctl.runs.follow import Update, follow
-from trainctl.runs.lines import last_lines, of_ranks
+from trainctl.runs.log_lines import last_lines, of_ranks
 from trainctl.runs.records import Record, Records, Submission
+from trainctl.runs.result import LOST, status_for, status_of
 from trainctl.runs.spool import split_events
-from trainctl.runs.status import LOST, status_for, status_of
 from trainctl.scheduler import LogReader, Scheduler
 
 # No submission takes this long. It bounds a reused process id, and a client on another host.

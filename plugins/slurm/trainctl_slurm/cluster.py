@@ -10,7 +10,7 @@ import attrs
 
 from trainctl import Job, Site, TrainctlError, UsageError, state_home
 from trainctl_slurm.containers import runtime_of
-from trainctl_slurm.host import Host
+from trainctl_slurm.login import LoginHost
 from trainctl_slurm.options import SlurmOptions, given
 
 _VARIABLE = re.compile(r"(^~(?=/|$)|\$\{\w+\}|\$\w+)")
@@ -48,7 +48,7 @@ class Cluster:
     """Seconds from TERM to KILL, where the job can be preempted."""
 
 
-def describe_site(job: Job, options: SlurmOptions, host: Host | None) -> Site:
+def describe_site(job: Job, options: SlurmOptions, host: LoginHost | None) -> Site:
     cluster = _discover(options, host) if host else _assume(options)
     if re.search(r"[%\\\x00-\x1f]", cluster.workdir) or not cluster.workdir.startswith("/"):
         raise UsageError(
@@ -101,7 +101,7 @@ def _assume(options: SlurmOptions) -> Cluster:
     return Cluster(workdir=os.path.normpath(workdir), cwd=cwd)
 
 
-def _discover(options: SlurmOptions, host: Host) -> Cluster:
+def _discover(options: SlurmOptions, host: LoginHost) -> Cluster:
     reply = host.run(
         "command -v sbatch >/dev/null || exit 100\n"
         f"(: {workdir_word(options)}) || exit 101\n"
@@ -180,7 +180,7 @@ def slurm_seconds(text: str) -> int | None:
     return int(match[1] or 0) * 86400 + clock or None
 
 
-def _preemption_grace(host: Host, partition: str) -> int | None:
+def _preemption_grace(host: LoginHost, partition: str) -> int | None:
     text = host.run(f"scontrol show partition {quote(partition)}; scontrol show config").text
     if re.search(r"PreemptType\s*= preempt/qos", text):
         return None  # the QOS has the GraceTime, and decides whether the job can be preempted

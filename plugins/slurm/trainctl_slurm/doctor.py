@@ -11,7 +11,7 @@ from trainctl import Finding, Plan, render_template
 from trainctl_slurm.allocation import gpus_to_request
 from trainctl_slurm.cluster import Cluster, partition_of
 from trainctl_slurm.containers import runtime_of
-from trainctl_slurm.host import Host
+from trainctl_slurm.login import LoginHost
 from trainctl_slurm.options import SlurmOptions
 from trainctl_slurm.script import render
 from trainctl_slurm.submit import exports
@@ -19,7 +19,7 @@ from trainctl_slurm.submit import exports
 _LOCAL_FILE_SYSTEMS = ("tmpfs", "ramfs", "overlayfs", "ext2/ext3", "xfs", "btrfs")
 
 
-def examine(host: Host, plan: Plan) -> Iterator[Finding]:
+def examine(host: LoginHost, plan: Plan) -> Iterator[Finding]:
     if plan.offline:  # the cluster could not be asked, and planning has said why
         return
     cluster: Cluster = plan.site.facts["slurm"]
@@ -39,7 +39,7 @@ def examine(host: Host, plan: Plan) -> Iterator[Finding]:
     yield Finding("sbatch --test-only", "error" if reply.code else "ok", said)
 
 
-def _workdir(host: Host, workdir: str) -> Finding:
+def _workdir(host: LoginHost, workdir: str) -> Finding:
     reply = host.run(
         f'path={quote(workdir)}; until [[ -e $path ]]; do path=$(dirname "$path"); done\n'
         '[[ -d $path && -w $path ]] && stat --file-system --format=%T "$path"'
@@ -80,7 +80,7 @@ def _nodes(plan: Plan, cluster: Cluster, options: SlurmOptions) -> Iterator[Find
     yield Finding("nodes", "ok" if count >= plan.job.nodes else "error", detail)
 
 
-def _modules(host: Host, plan: Plan, options: SlurmOptions) -> Finding:
+def _modules(host: LoginHost, plan: Plan, options: SlurmOptions) -> Finding:
     load = render_template(__package__, "modules.sh.j2", options=options)
     reply = host.run(f"{exports(plan)}give_up() {{ exit 1; }}\n{load}")
     if reply.code:
@@ -88,7 +88,7 @@ def _modules(host: Host, plan: Plan, options: SlurmOptions) -> Finding:
     return Finding("modules", "ok", ", ".join(options.modules))
 
 
-def _container(host: Host, plan: Plan, options: SlurmOptions) -> Iterator[Finding]:
+def _container(host: LoginHost, plan: Plan, options: SlurmOptions) -> Iterator[Finding]:
     runtime = runtime_of(plan.job.image, options)
     if runtime == "none" or plan.job.image is None:
         return
@@ -105,7 +105,7 @@ def _container(host: Host, plan: Plan, options: SlurmOptions) -> Iterator[Findin
         yield _exists(host, "image", plan.job.image)
 
 
-def _exists(host: Host, name: str, path: str) -> Finding:
+def _exists(host: LoginHost, name: str, path: str) -> Finding:
     if host.run(f"test -r {quote(path)}").code:
         return Finding(name, "warning", f"{host.name} cannot read {path}; the nodes must")
     return Finding(name, "ok", path)

@@ -11,7 +11,7 @@ import attrs
 
 from trainctl import Ref, RunInfo, TrainctlError, UnreachableError, UsageError
 from trainctl_slurm.cluster import workdir_word
-from trainctl_slurm.host import Host
+from trainctl_slurm.login import LoginHost
 from trainctl_slurm.options import SlurmOptions
 
 _ENDED = frozenset(
@@ -35,7 +35,7 @@ class JobState:
 class SlurmJob:
     """A job is known by its folder, which is its WorkDir: Slurm's ids are used again."""
 
-    def __init__(self, host: Host, ref: Ref) -> None:
+    def __init__(self, host: LoginHost, ref: Ref) -> None:
         self.host = host
         self.folder: str = ref["folder"]
         self.id: str | None = ref.get("job")
@@ -89,7 +89,7 @@ class SlurmJob:
         return self.host.attach([*script, "pty" if tty else "pipe", *command], tty=tty)
 
 
-def find_jobs(host: Host, options: SlurmOptions) -> Iterator[tuple[RunInfo, Ref]]:
+def find_jobs(host: LoginHost, options: SlurmOptions) -> Iterator[tuple[RunInfo, Ref]]:
     reply = host.check(
         f"for folder in {workdir_word(options)}/jobs/*; do\n"
         "    [[ -O $folder && -s $folder/job-id ]] || continue\n"

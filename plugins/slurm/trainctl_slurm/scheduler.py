@@ -23,9 +23,9 @@ from trainctl import (
 from trainctl_slurm.options import SlurmOptions
 
 if TYPE_CHECKING:
-    from trainctl_slurm.host import Host
     from trainctl_slurm.job import SlurmJob
-    from trainctl_slurm.watch import Watcher
+    from trainctl_slurm.login import LoginHost
+    from trainctl_slurm.observer import Observer
 
 
 class SlurmScheduler(Scheduler):
@@ -35,8 +35,8 @@ class SlurmScheduler(Scheduler):
     poll_interval = 1.0  # of the job's files; the controller is asked far less often
 
     def __init__(self) -> None:
-        self._hosts: dict[tuple[str | None, ...], Host] = {}
-        self._watchers: dict[tuple[str | None, str], Watcher] = {}
+        self._hosts: dict[tuple[str | None, ...], LoginHost] = {}
+        self._observers: dict[tuple[str | None, str], Observer] = {}
 
     def site(self, job: Job, machine: Machine, options: Options, *, offline: bool) -> Site:
         from trainctl_slurm.cluster import describe_site
@@ -57,11 +57,11 @@ class SlurmScheduler(Scheduler):
         return submit(self._host(plan.options), plan, request, secrets, progress)
 
     def observe(self, ref: Ref) -> Observation:
-        from trainctl_slurm.watch import Watcher
+        from trainctl_slurm.observer import Observer
 
-        if (key := (ref["ssh"], ref["folder"])) not in self._watchers:
-            self._watchers[key] = Watcher(self._job(ref))
-        return self._watchers[key].observe()
+        if (key := (ref["ssh"], ref["folder"])) not in self._observers:
+            self._observers[key] = Observer(self._job(ref))
+        return self._observers[key].observe()
 
     def logs(self, ref: Ref, nodes: Sequence[int] | None, *, follow: bool) -> LogReader:
         from trainctl_slurm.spool import GentleReader, spool_of
@@ -69,7 +69,7 @@ class SlurmScheduler(Scheduler):
         return GentleReader(spool_of(self._host(ref), ref["folder"]), nodes)
 
     def cancel(self, ref: Ref, *, force: bool) -> None:
-        self._watchers.pop((ref["ssh"], ref["folder"]), None)  # what it knows may be old
+        self._observers.pop((ref["ssh"], ref["folder"]), None)  # what it knows may be old
         agents_run = not force and self.observe(ref).state == "running"
         self._job(ref).cancel(force=force, agents_run=agents_run)
 
@@ -91,9 +91,9 @@ class SlurmScheduler(Scheduler):
 
         return SlurmJob(self._host(ref), ref)
 
-    def _host(self, place: Options | Ref) -> Host:
-        from trainctl_slurm.host import Host
+    def _host(self, place: Options | Ref) -> LoginHost:
+        from trainctl_slurm.login import LoginHost
 
         if (key := (place["ssh"], *place["ssh_args"])) not in self._hosts:
-            self._hosts[key] = Host(place["ssh"], place["ssh_args"])
+            self._hosts[key] = LoginHost(place["ssh"], place["ssh_args"])
         return self._hosts[key]

@@ -13,10 +13,10 @@ from trainctl import (
     UnreachableError,
     parse_events,
 )
-from trainctl_slurm.host import Host
+from trainctl_slurm.login import LoginHost
 
 
-def spool_of(host: Host, folder: str) -> SpoolFiles:
+def spool_of(host: LoginHost, folder: str) -> SpoolFiles:
     def run(script: str) -> bytes:
         reply = host.run(script)
         if reply.code:

@@ -11,8 +11,8 @@ from shlex import join, quote
 from typing import IO
 
 from trainctl import Blob, Plan, Progress, Ref, Request, TrainctlError, UnreachableError, UsageError
-from trainctl_slurm.host import Host
 from trainctl_slurm.job import SlurmJob
+from trainctl_slurm.login import LoginHost
 from trainctl_slurm.options import SlurmOptions
 
 # They exist from the start and are written in place, as NFS remembers that a file was missing.
@@ -20,7 +20,7 @@ _SIGNAL_FILES = ("stop", "verdict", "cancelled", "ended", "job-id", "slurm.log")
 
 
 def submit(
-    host: Host, plan: Plan, request: Request, secrets: Mapping[str, str], progress: Progress
+    host: LoginHost, plan: Plan, request: Request, secrets: Mapping[str, str], progress: Progress
 ) -> Ref:
     folder = request.ref["folder"]
     files = {
@@ -49,7 +49,7 @@ def submit(
         raise
 
 
-def _missing_blobs(host: Host, plan: Plan, folder: str) -> list[Blob]:
+def _missing_blobs(host: LoginHost, plan: Plan, folder: str) -> list[Blob]:
     blobs = {blob.digest: blob for blob in plan.blobs}
     # `touch` keeps a scratch file system's purge away from what is still used.
     reply = host.check(
@@ -91,7 +91,7 @@ def _write_archive(
     stream.write(bytes(2 * tarfile.BLOCKSIZE))
 
 
-def _sbatch(host: Host, plan: Plan, folder: str, sent: Sequence[Blob]) -> str:
+def _sbatch(host: LoginHost, plan: Plan, folder: str, sent: Sequence[Blob]) -> str:
     from submitit import SlurmExecutor
     from submitit.core.utils import FailedSubmissionError
 

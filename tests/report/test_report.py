@@ -10,7 +10,7 @@ from trainctl import Failure, LogLine, Status, UsageError
 from trainctl.agent.logformat import stamp
 from trainctl.report.charts import plot
 from trainctl.report.metrics import Metrics
-from trainctl.report.page import History, render_page
+from trainctl.report.page import LogDigest, render_page
 from trainctl.report.timeline import spans_of, time_by_phase
 from trainctl.runs.follow import Update
 
@@ -142,10 +142,10 @@ def test_the_silence_of_a_hang_is_lost_time():
         event("phase", 700, attempt=1, phase="train"),
         event("verdict", 1000, attempt=1),
     ]
-    history = History([])
+    digest = LogDigest([])
     lines = b"".join(stamp(time) + b"[rank 0] x\n" for time in (50, 100, 699, 800))
-    history.read([Update(lines=lines, events=events)])
-    text = Page(render_page(Status(nodes=1, state="succeeded", **WHERE), history)).text
+    digest.read([Update(lines=lines, events=events)])
+    text = Page(render_page(Status(nodes=1, state="succeeded", **WHERE), digest)).text
     assert "hung 10m" in text and "training, 40.0%" in text
 
 
@@ -153,9 +153,9 @@ def test_a_large_job_draws_a_sample_with_the_node_that_failed():
     cause = {"kind": "exit", "message": "m", "node": 777}
     events = [event("phase", 1, node, phase="train") for node in range(1024)]
     events += [event("verdict", 9, node, failure=cause) for node in range(1024)]
-    history = History([])
-    history.read([Update(events=events)])
+    digest = LogDigest([])
+    digest.read([Update(events=events)])
     status = Status(nodes=1024, state="failed", failure=Failure(**cause), **WHERE)
-    text = Page(render_page(status, history)).text
+    text = Page(render_page(status, digest)).text
     assert len(re.findall(r"node \d+, attempt 1: train 8s", text)) == 129
     assert "node 777, attempt 1" in text and "129 of 1024 nodes" in text

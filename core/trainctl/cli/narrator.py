@@ -9,7 +9,7 @@ from trainctl.cli.output import LiveLine, say, warn, write_all
 from trainctl.model.fields import format_duration
 from trainctl.model.status import Event, RunInfo, Status
 from trainctl.runs.follow import Update
-from trainctl.runs.lines import without_stamps
+from trainctl.runs.log_lines import without_stamps
 from trainctl.runs.phases import Phases
 
 # Phases that every run passes through at once are not worth a line in a log.
@@ -20,7 +20,7 @@ def line_writer(descriptor: int, *, timestamps: bool = False) -> Callable[[bytes
     return lambda lines: write_all(descriptor, lines if timestamps else without_stamps(lines))
 
 
-class Watcher:
+class Narrator:
     """Passes the job's lines on, and tells on stderr what the job is doing."""
 
     def __init__(

@@ -43,7 +43,7 @@ class Reply:
         return self.output.decode(errors="surrogateescape")
 
 
-class Host:
+class LoginHost:
     """Runs bash scripts where Slurm's commands are. After a dropped connection it reconnects."""
 
     def __init__(self, ssh: str | None, ssh_args: Sequence[str] = ()) -> None:

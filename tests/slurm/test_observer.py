@@ -3,7 +3,7 @@
 import pytest
 
 from trainctl import UnreachableError
-from trainctl_slurm import watch
+from trainctl_slurm import observer
 from trainctl_slurm.scheduler import SlurmScheduler
 
 UNKNOWN_JOB = "echo 'slurm_load_jobs error: Invalid job id specified' >&2; exit 1"
@@ -89,7 +89,7 @@ def test_the_controller_is_asked_less_as_nothing_happens(observe, sandbox, monke
         def monotonic(self):
             return self.now
 
-    monkeypatch.setattr(watch, "time", clock := Clock())
+    monkeypatch.setattr(observer, "time", clock := Clock())
     for clock.now in range(0, 300, 5):
         observe('echo "7|PENDING|0|Priority|$HERE"')
     assert 300 / 30 <= len((sandbox.project / "asked").read_text()) <= 15

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 import trainctl
-from core import scripted_scheduler
+from runs import scripted_scheduler
 
 GO = 'until [ -e "$TRAINCTL_OUTPUT_DIR/go" ]; do sleep 0.05; done'
 

@@ -4,7 +4,7 @@ import random
 
 from trainctl import LogLine, SpoolFolder, SpoolReader
 from trainctl.agent.logformat import stamp
-from trainctl.runs.lines import last_lines, of_ranks, parse_lines, without_stamps
+from trainctl.runs.log_lines import last_lines, of_ranks, parse_lines, without_stamps
 from trainctl.runs.spool import split_events
 
 STAMP = b"2026-01-01T00:00:00.000Z "

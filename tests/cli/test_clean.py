@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import trainctl
-from core import scripted_scheduler
+from runs import scripted_scheduler
 from trainctl.runs.catalog import Catalog
 from trainctl.runs.cleaning import find_stale, remove
 

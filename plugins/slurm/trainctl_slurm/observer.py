@@ -8,7 +8,7 @@ from shlex import quote
 import attrs
 
 from trainctl import Observation
-from trainctl_slurm.ending import explain, last_allocation, state_in_log
+from trainctl_slurm.causes import explain, last_allocation, state_in_log
 from trainctl_slurm.job import JobState, SlurmJob
 from trainctl_slurm.spool import EventReader, spool_of
 
@@ -25,7 +25,7 @@ class _Marks:
     ended_allocation: int | None
 
 
-class Watcher:
+class Observer:
     def __init__(self, job: SlurmJob) -> None:
         self._job = job
         self._events = EventReader(spool_of(job.host, job.folder))

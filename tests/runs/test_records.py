@@ -8,7 +8,7 @@ import attrs
 import pytest
 
 import trainctl
-from core import scripted_scheduler
+from runs import scripted_scheduler
 from trainctl.runs.records import FORMAT, Records
 from trainctl.testing import eventually
 

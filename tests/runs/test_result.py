@@ -3,7 +3,7 @@
 import pytest
 
 from trainctl import Failure, Observation, RunInfo
-from trainctl.runs.status import status_of
+from trainctl.runs.result import status_of
 
 INFO = RunInfo(
     id="abc", name="n", backend="b", scheduler="s", target=None, nodes=4, output_dir="/o", created=1
