@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from trainctl import Backend, Machine, Scheduler, hookimpl, nvidia_gpus
-from trainctl_k8s.api import Api, ApiError
 from trainctl_k8s.batch import JobScheduler, JobSetScheduler, lifecycle
-from trainctl_k8s.facts import claim_drivers, node_labels
-from trainctl_k8s.handle import Controller
-from trainctl_k8s.kinds import Json, Kind, dig
-from trainctl_k8s.options import KubernetesOptions
-from trainctl_k8s.pieces import (
+from trainctl_k8s.client.api import Api, ApiError
+from trainctl_k8s.client.kinds import Json, Kind, dig
+from trainctl_k8s.manifests.options import KubernetesOptions
+from trainctl_k8s.manifests.pieces import (
     FAMILY,
     BucketVolume,
     DeviceClaim,
@@ -26,10 +24,12 @@ from trainctl_k8s.pieces import (
     Topology,
     Volume,
 )
-from trainctl_k8s.placement import slice_size
-from trainctl_k8s.pod import Wiring
+from trainctl_k8s.manifests.placement import slice_size
+from trainctl_k8s.manifests.pod_template import Wiring
+from trainctl_k8s.run.handle import Controller
 from trainctl_k8s.scheduler import KubernetesScheduler
-from trainctl_k8s.submission import Workload
+from trainctl_k8s.submit.site_facts import claim_drivers, node_labels
+from trainctl_k8s.submit.submission import Workload
 
 __all__ = [
     "FAMILY",

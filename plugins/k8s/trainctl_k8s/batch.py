@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 
 from trainctl import Plan
-from trainctl_k8s import names
-from trainctl_k8s.handle import Controller
-from trainctl_k8s.kinds import JOB, JOBSET, SERVICE, Json, pruned
-from trainctl_k8s.merge import merged
-from trainctl_k8s.pod import Wiring
-from trainctl_k8s.pods import FAILURE_COUNT, LOST_CODES, NOT_STARTED
+from trainctl_k8s.client.kinds import JOB, JOBSET, SERVICE, Json, pruned
+from trainctl_k8s.manifests import names
+from trainctl_k8s.manifests.merge import merged
+from trainctl_k8s.manifests.pod_template import Wiring
+from trainctl_k8s.run.handle import Controller
+from trainctl_k8s.run.pod_state import FAILURE_COUNT, LOST_CODES, NOT_STARTED
 from trainctl_k8s.scheduler import KubernetesScheduler
-from trainctl_k8s.submission import Workload
+from trainctl_k8s.submit.submission import Workload
 
 _INDEX = "batch.kubernetes.io/job-completion-index"
 _AGENT_GAVE_UP = 125

@@ -28,19 +28,19 @@ from trainctl import (
     TrainctlError,
     UsageError,
 )
-from trainctl_k8s import devices, names
-from trainctl_k8s.api import Api, ApiError
-from trainctl_k8s.discovery import discover
-from trainctl_k8s.handle import Address, Controller, Handle
-from trainctl_k8s.kinds import CONFIG_MAP, SECRET, Json, dig
-from trainctl_k8s.merge import merged
-from trainctl_k8s.mover import mover_template
-from trainctl_k8s.options import KubernetesOptions
-from trainctl_k8s.payload import Payload
-from trainctl_k8s.pieces import FAMILY, RestartOnFailure
-from trainctl_k8s.placement import queue_labels, topology_annotations
-from trainctl_k8s.pod import Wiring, artifacts_dir, given_metadata, pod_template
-from trainctl_k8s.submission import Submission, Workload
+from trainctl_k8s.client.api import Api, ApiError
+from trainctl_k8s.client.kinds import CONFIG_MAP, SECRET, Json, dig
+from trainctl_k8s.manifests import devices, names
+from trainctl_k8s.manifests.merge import merged
+from trainctl_k8s.manifests.mover_job import mover_template
+from trainctl_k8s.manifests.options import KubernetesOptions
+from trainctl_k8s.manifests.payload import Payload
+from trainctl_k8s.manifests.pieces import FAMILY, RestartOnFailure
+from trainctl_k8s.manifests.placement import queue_labels, topology_annotations
+from trainctl_k8s.manifests.pod_template import Wiring, artifacts_dir, given_metadata, pod_template
+from trainctl_k8s.run.handle import Address, Controller, Handle
+from trainctl_k8s.submit.discovery import discover
+from trainctl_k8s.submit.submission import Submission, Workload
 
 
 class KubernetesScheduler(Scheduler):
@@ -116,25 +116,25 @@ class KubernetesScheduler(Scheduler):
         return request.ref
 
     def observe(self, ref: Ref) -> Observation:
-        from trainctl_k8s.observe import observe
+        from trainctl_k8s.run.observe import observe
 
         return observe(self._handle(ref))
 
     def logs(self, ref: Ref, nodes: Sequence[int] | None, *, follow: bool) -> LogReader:
-        from trainctl_k8s.follow import Follower
-        from trainctl_k8s.history import History
+        from trainctl_k8s.logs.following import FollowedLogs
+        from trainctl_k8s.logs.so_far import LogsSoFar
 
         if follow and self.observe(ref).state != "ended":
-            return Follower(self._handle(ref), nodes)
-        return History(self._handle(ref), nodes)
+            return FollowedLogs(self._handle(ref), nodes)
+        return LogsSoFar(self._handle(ref), nodes)
 
     def cancel(self, ref: Ref, *, force: bool) -> None:
-        from trainctl_k8s.cancel import cancel
+        from trainctl_k8s.run.cancel import cancel
 
         cancel(self._handle(ref), force=force)
 
     def exec(self, ref: Ref, node: int, command: Sequence[str], *, tty: bool) -> int:
-        from trainctl_k8s.channel import Channel, attach
+        from trainctl_k8s.client.exec_channel import ExecChannel, attach
 
         job = self._handle(ref)
         pods = [pod for pod in job.pods() if pod.node == node and pod.running]
@@ -145,11 +145,13 @@ class KubernetesScheduler(Scheduler):
             *("--run", job.address.run_id, "--node", str(node)),
             *(("--", *command) if command else ()),
         ]
-        channel = Channel(job.api, pods[-1].name, pods[-1].container, argv, timeout=None, tty=tty)
+        channel = ExecChannel(
+            job.api, pods[-1].name, pods[-1].container, argv, timeout=None, tty=tty
+        )
         return attach(channel, tty=tty)
 
     def doctor(self, plan: Plan) -> Iterable[Finding]:
-        from trainctl_k8s.doctor import examine
+        from trainctl_k8s.submit.doctor import examine
 
         if not plan.job.image:  # there is no recipe, and no image is pulled
             plan = attrs.evolve(plan, job=attrs.evolve(plan.job, image="registry.invalid/any"))

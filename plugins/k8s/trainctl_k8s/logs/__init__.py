@@ -1,0 +1,1 @@
+"""Reading a job's logs, from its pods and from lasting storage."""

@@ -1,0 +1,1 @@
+"""From a Plan to Kubernetes objects. All of it is pure, and contacts nothing."""

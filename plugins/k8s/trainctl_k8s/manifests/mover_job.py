@@ -1,0 +1,101 @@
+"""The Job of a data mover: a short-lived pod that sees the job's storage."""
+
+from __future__ import annotations
+
+from trainctl import AGENT_PYTHON_FLAGS, Plan
+from trainctl_k8s.client.kinds import JOB, Json, dig, pruned
+from trainctl_k8s.manifests import names
+from trainctl_k8s.manifests.merge import merged
+from trainctl_k8s.manifests.options import KubernetesOptions
+from trainctl_k8s.manifests.payload import pod_program
+from trainctl_k8s.manifests.pod_template import ISTIO, given_metadata, literal
+from trainctl_k8s.manifests.volumes import WORK_VOLUME
+
+MOVER_CONTAINER = "mover"
+
+_LIFETIME_SECONDS = 2 * 3600
+_KEPT = ("serviceAccountName", "imagePullSecrets", "tolerations", "securityContext")
+
+
+def mount_of(template: Json, path: str) -> Json | None:
+    """The mount of the job's container that holds this path."""
+    mounts = template["spec"]["containers"][0].get("volumeMounts", ())
+    holders = [m for m in mounts if f"{path}/".startswith(m["mountPath"].rstrip("/") + "/")]
+    return max(holders, key=lambda mount: len(mount["mountPath"]), default=None)
+
+
+def mover_template(plan: Plan, template: Json, path: str) -> Json | None:
+    """A pod with the job's identity that sees `path` as the job does, and holds no device."""
+    spec, image = template["spec"], plan.options.of(KubernetesOptions).mover_image
+    mount, job = mount_of(template, path), spec["containers"][0]
+    volume = next((v for v in spec["volumes"] if mount and v["name"] == mount["name"]), None)
+    if not volume or "emptyDir" in volume:
+        return None
+    security = merged(
+        job.get("securityContext"), {"privileged": None, "capabilities": {"add": None}}
+    )
+    container = {
+        "name": MOVER_CONTAINER,
+        "image": image or job["image"],
+        "imagePullPolicy": job.get("imagePullPolicy"),
+        "resources": {
+            "requests": {"cpu": "100m", "memory": "128Mi"},
+            "limits": {"cpu": "2", "memory": "1Gi"},
+        },
+        "securityContext": pruned(security),
+        "volumeMounts": [mount, {"name": WORK_VOLUME, "mountPath": names.WORK_DIR}],
+    }
+    own = {
+        **{field: spec.get(field) for field in _KEPT},
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": 5,
+        "affinity": _near_the_job(spec, must=not image or "hostPath" in volume),
+        "containers": [pruned(container)],
+        "volumes": [volume, {"name": WORK_VOLUME, "emptyDir": {}}],
+    }
+    return {"metadata": _mover_metadata(plan), "spec": pruned(own)}
+
+
+def _mover_metadata(plan: Plan) -> Json:
+    labels, annotations = given_metadata(plan, "storage")
+    labels = {**ISTIO, **labels, **names.run_labels(plan)}
+    del labels[names.RUN_LABEL]
+    return {"labels": labels, "annotations": {**ISTIO, **annotations}}
+
+
+def _near_the_job(spec: Json, *, must: bool) -> Json:
+    """The job's nodes may have its image already, but may not exist until the job asks for them."""
+    rules = dig(spec, "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution")
+    terms = dig(rules, "nodeSelectorTerms") or [{}]
+    tests = [
+        *(
+            {"key": k, "operator": "In", "values": [v]}
+            for k, v in spec.get("nodeSelector", {}).items()
+        ),
+        *terms[0].get("matchExpressions", ()),
+    ]
+    arch = [test for test in tests if must and test["key"] == "kubernetes.io/arch"]
+    affinity = {
+        "requiredDuringSchedulingIgnoredDuringExecution": arch
+        and {"nodeSelectorTerms": [{"matchExpressions": arch}]},
+        "preferredDuringSchedulingIgnoredDuringExecution": tests
+        and [{"weight": 100, "preference": {"matchExpressions": tests}}],
+    }
+    return pruned({"nodeAffinity": pruned(affinity)})
+
+
+def mover_job(template: Json, name: str) -> Json:
+    """It ends when no client has used it for a while, and the cluster then deletes it."""
+    command = [literal(word) for word in mover_command("wait")]
+    patch = {"spec": {"containers": [{"name": MOVER_CONTAINER, "command": command}]}}
+    spec = {
+        "backoffLimit": 0,
+        "ttlSecondsAfterFinished": 0,
+        "activeDeadlineSeconds": _LIFETIME_SECONDS,
+        "template": merged(template, patch),
+    }
+    return JOB.new({"name": name, "labels": template["metadata"]["labels"]}, spec=spec)
+
+
+def mover_command(mode: str) -> list[str]:
+    return ["python3", *AGENT_PYTHON_FLAGS, "-c", pod_program("mover.py"), mode]

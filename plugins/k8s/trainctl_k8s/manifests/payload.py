@@ -1,0 +1,80 @@
+"""What travels with a job: a ConfigMap of the plan, the agent and small code; and a Secret."""
+
+from __future__ import annotations
+
+import base64
+import gzip
+from collections.abc import Mapping
+from pathlib import Path
+
+from trainctl import Blob, Plan, UsageError
+from trainctl_k8s.client.kinds import CONFIG_MAP, SECRET, Json
+from trainctl_k8s.manifests import names
+from trainctl_k8s.manifests.options import KubernetesOptions
+
+PLAN_KEY = "plan.json"
+RESTARTS_KEY = "restarts.py"
+
+_CAPACITY = 1000 * 1024  # of 1 MiB
+_LONGEST_PLAIN_PLAN = 128 * 1024
+
+
+class Payload:
+    """Decides where the code goes: into the ConfigMap if it fits, else to `workdir_claim`."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        text = plan.to_json().encode()
+        self._zipped = len(text) > _LONGEST_PLAIN_PLAN
+        self._plan_file = gzip.compress(text, mtime=0) if self._zipped else text
+        room = _CAPACITY - len(self._plan_file) - plan.agent.size
+        if room < 0:
+            raise UsageError(
+                "the recipe's scripts and variables are too large for a ConfigMap; "
+                "move the long ones into files of the code"
+            )
+        packs = list({blob.digest: blob for blob in plan.blobs if blob != plan.agent}.values())
+        size = sum(blob.size for blob in packs)
+        if size > room and not plan.options.of(KubernetesOptions).workdir_claim:
+            raise UsageError(
+                f"the code is {size // 1024:,} KiB packed, and only {room // 1024:,} KiB can "
+                "travel with a job. Set the option workdir_claim to a ReadWriteMany claim, or list "
+                "what the job does not need in .trainctlignore"
+            )
+        self.staged: list[Blob] = packs if size > room else []
+        self._inline = [] if self.staged else packs
+
+    @property
+    def blobs_dir(self) -> str:
+        return names.SHARED_BLOBS if self.staged else names.JOB_DIR
+
+    def config_map(self, *, counts_starts: bool, filled: bool) -> Json:
+        """Unless `filled`, the archives are named but empty."""
+        blobs = {Path(names.AGENT).name: self._plan.agent, **{b.digest: b for b in self._inline}}
+        binary = {key: _encoded(b.path.read_bytes()) if filled else "" for key, b in blobs.items()}
+        text = {}
+        if self._zipped:
+            binary[PLAN_KEY] = _encoded(self._plan_file)
+        else:
+            text[PLAN_KEY] = self._plan_file.decode()
+        if counts_starts:
+            text[RESTARTS_KEY] = pod_program(RESTARTS_KEY)
+        metadata = names.metadata(self._plan)
+        return CONFIG_MAP.new(metadata, immutable=True, data=text, binaryData=binary)
+
+
+def secret(plan: Plan, values: Mapping[str, str] | None) -> Json:
+    """With no `values`, the secrets are named but empty."""
+    if values is None:
+        own = [secret.name for secret in plan.job.secrets if not secret.secret]
+        values = dict.fromkeys([*own, "TRAINCTL_TOKEN"], "")
+    data = {name: _encoded(text.encode(errors="surrogateescape")) for name, text in values.items()}
+    return SECRET.new(names.metadata(plan), immutable=True, data=data)
+
+
+def pod_program(name: str) -> str:
+    return (Path(__file__).parent.parent / "in_pod" / name).read_text()
+
+
+def _encoded(data: bytes) -> str:
+    return base64.b64encode(data).decode()

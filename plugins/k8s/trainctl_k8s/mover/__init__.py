@@ -1,0 +1,1 @@
+"""The data mover, through which a client reaches a job's storage."""

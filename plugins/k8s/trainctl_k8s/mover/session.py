@@ -1,0 +1,161 @@
+"""The data mover: a short-lived pod through which the client reaches the job's storage."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from trainctl import Blob, Progress, TrainctlError, UnreachableError
+from trainctl_k8s.client.api import Api
+from trainctl_k8s.client.kinds import JOB, POD, Json, epoch
+from trainctl_k8s.manifests.mover_job import MOVER_CONTAINER, mover_command, mover_job
+from trainctl_k8s.run.pod_state import Pod
+from trainctl_k8s.run.waiting import Wait, events_of, latest_warnings, pod_wait
+
+if TYPE_CHECKING:
+    from trainctl_k8s.client.exec_channel import ExecChannel
+
+T = TypeVar("T")
+
+_CHUNK = 256 << 10
+_READ = 8 << 20
+_PULL_SECONDS = 1800
+_TRIES = 3
+
+
+class Mover:
+    """A context manager."""
+
+    def __init__(self, api: Api, template: Json, patience: float) -> None:
+        self._api = api
+        self._template = template
+        self._patience = patience
+        self._name = f"trainctl-mover-{os.urandom(5).hex()}"
+        self._pod = ""
+        self._channel: ExecChannel | None = None
+
+    def __enter__(self) -> Mover:
+        try:
+            job = self._api.create(JOB, mover_job(self._template, self._name))
+            self._pod = self._await_pod(job)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._disconnect()
+        with contextlib.suppress(TrainctlError):
+            self._api.delete(JOB, self._name)
+
+    def upload(self, blobs: Sequence[Blob], folder: str, progress: Progress) -> None:
+        def exchange(channel: ExecChannel) -> None:
+            absent = set(_call(channel, "missing", folder, [blob.digest for blob in blobs])[0])
+            missing = [blob for blob in blobs if blob.digest in absent]
+            total, done = sum(blob.size for blob in missing), 0
+            _ask(channel, "put", folder, [(blob.digest, blob.size) for blob in missing])
+            for blob in missing:
+                with open(blob.path, "rb") as file:
+                    while chunk := file.read(_CHUNK):
+                        channel.send(chunk)
+                        progress("code", done := done + len(chunk), total)
+            _answer(channel)
+
+        self._connected(exchange)
+
+    def logs(self, artifacts: str) -> dict[str, int]:
+        """The size of each stored log, by path."""
+        return dict(self._connected(_call, "logs", artifacts)[0])
+
+    def read(self, path: str, size: int) -> Iterator[bytes]:
+        for offset in range(0, size, _READ):
+            yield self._connected(_call, "read", path, offset, _READ)[1]
+
+    def _connected(self, exchange: Callable[..., T], *arguments: object) -> T:
+        """Any exchange can be repeated, so a dropped connection is simply made again."""
+        from trainctl_k8s.client.exec_channel import ExecChannel
+
+        tries = _TRIES
+        while True:
+            try:
+                self._channel = self._channel or ExecChannel(
+                    self._api, self._pod, MOVER_CONTAINER, mover_command("serve"), timeout=300
+                )
+                return exchange(self._channel, *arguments)
+            except UnreachableError:
+                self._disconnect()
+                if not (tries := tries - 1):
+                    raise
+                time.sleep(1)
+                self._api.reload(self._api.connection)
+
+    def _disconnect(self) -> None:
+        if self._channel:
+            self._channel.close()
+            self._channel = None
+
+    def _await_pod(self, job: Json) -> str:
+        created, pause = epoch(job["metadata"]["creationTimestamp"]), 0.1
+        while True:
+            items = self._api.items(POD, labelSelector=f"batch.kubernetes.io/job-name={self._name}")
+            pod = Pod(items[0], 0, MOVER_CONTAINER) if items else None
+            if pod and pod.running:
+                return pod.name
+            if (pod and pod.finished) or not (pod or self._api.get(JOB, self._name)):
+                raise TrainctlError(
+                    "the data mover ended before it was used. Its image needs python3; "
+                    "the option mover_image chooses one"
+                )
+            waited = self._api.now() - created
+            if waited > min(self._patience, 5):
+                wait = self._wait(job, pod)
+                pulling = pod and pod.host and wait.stuck_since is None
+                if waited > (_PULL_SECONDS if pulling else self._patience):
+                    reason = wait.reason.replace("node 0", "its pod", 1)
+                    raise TrainctlError(
+                        f"the data mover could not start: {reason}. With the option mover_image "
+                        "it can run on any node, and stuck_timeout sets how long it may wait"
+                    )
+            time.sleep(pause)
+            pause = min(pause * 1.2, 2)
+
+    def _wait(self, job: Json, pod: Pod | None) -> Wait:
+        if pod:
+            return pod_wait(pod, events_of(self._api, pod.item))
+        warnings = latest_warnings(events_of(self._api, job))
+        return Wait(warnings[-1]["message"] if warnings else "its Job was given no pod")
+
+
+def _ask(channel: ExecChannel, *request: object) -> None:
+    channel.send(json.dumps(request).encode() + b"\n")
+
+
+def _call(channel: ExecChannel, *request: object) -> tuple[Any, bytes]:
+    _ask(channel, *request)
+    return _answer(channel)
+
+
+def _answer(channel: ExecChannel) -> tuple[Any, bytes]:
+    from trainctl_k8s.client.exec_channel import STDOUT
+
+    received, said, head = bytearray(), b"", None
+    for stream, data in channel.output():
+        if stream != STDOUT:
+            said += data
+            continue
+        received += data
+        if head is None and b"\n" in received:
+            line, _, received = received.partition(b"\n")
+            head = json.loads(line)
+        if head and "error" in head:
+            raise TrainctlError(
+                f"the data mover cannot use the storage: {head['error']}. It must have room, "
+                "and be writable by the job's user"
+            )
+        if head and len(received) >= head["bytes"]:
+            return head.get("result"), bytes(received)
+    raise TrainctlError(f"the data mover failed: {said.decode(errors='replace').strip()[-1000:]}")

@@ -1,0 +1,1 @@
+"""Reading a submitted job, and ending it."""

@@ -1,0 +1,1 @@
+"""Asking about a cluster, checking it, and sending a job to it."""

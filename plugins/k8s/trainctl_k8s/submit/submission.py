@@ -1,0 +1,118 @@
+"""The objects of one job, and the order in which they are made."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Mapping
+
+import attrs
+
+from trainctl import Plan, Progress, TrainctlError
+from trainctl_k8s.client.api import Api, ApiError
+from trainctl_k8s.client.kinds import CONFIG_MAP, SECRET, Json, Kind, dig
+from trainctl_k8s.manifests import names
+from trainctl_k8s.manifests.merge import merged
+from trainctl_k8s.manifests.payload import Payload, secret
+from trainctl_k8s.mover.session import Mover
+from trainctl_k8s.run.handle import Handle, owner_reference
+
+Part = tuple[Kind, Json]
+
+NOT_YET_SEEN = "must be created before"
+
+
+@attrs.frozen(kw_only=True)
+class Workload:
+    """What a scheduler makes of a pod template."""
+
+    top: Json
+    before: tuple[Part, ...] = ()
+    """Objects that must exist when `top` is admitted. It becomes their owner afterwards."""
+    after: tuple[Part, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class Submission:
+    plan: Plan
+    kind: Kind
+    workload: Workload
+    template: Json
+    payload: Payload
+    counts_starts: bool
+    uploader: Json | None
+    """The pod template of the mover that takes the code to `workdir_claim`."""
+
+    def owned(self, secrets: Mapping[str, str] | None) -> list[Part]:
+        """What is made after the job. With no `secrets`, it is only fit to be shown."""
+        filled = secrets is not None
+        files = self.payload.config_map(counts_starts=self.counts_starts, filled=filled)
+        return [*self.workload.after, (SECRET, secret(self.plan, secrets)), (CONFIG_MAP, files)]
+
+    def shown(self) -> list[Part]:
+        return [*self.workload.before, (self.kind, self.workload.top), *self.owned(None)]
+
+    def claims(self) -> list[str]:
+        volumes = self.template["spec"]["volumes"]
+        return [name for v in volumes if (name := dig(v, "persistentVolumeClaim", "claimName"))]
+
+    def text(self) -> str:
+        import yaml
+
+        class Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
+            def ignore_aliases(self, data: object) -> bool:
+                return True
+
+        def represent(dumper: Dumper, text: str) -> object:
+            style = "|" if "\n" in text else "'" if _is_ambiguous(text) else None
+            return dumper.represent_scalar("tag:yaml.org,2002:str", text, style=style)
+
+        Dumper.add_representer(str, represent)
+        head = "# The archives in the ConfigMap and the values of the Secret are left out.\n"
+        if self.uploader:
+            head += "# A data mover first takes the code to workdir_claim.\n"
+        objects = [body for _, body in self.shown()]
+        return head + yaml.dump_all(objects, Dumper=Dumper, sort_keys=False, width=1 << 20)
+
+    def send(self, job: Handle, secrets: Mapping[str, str], progress: Progress) -> None:
+        api, known = job.api, self.plan.site.facts.get("claims")
+        if known is not None and (missing := [c for c in self.claims() if c not in known]):
+            raise TrainctlError(
+                f"there is no claim {missing[0]} in the namespace {api.namespace}; "
+                f"it has: {', '.join(known) or 'none'}"
+            )
+        owned = self.owned(secrets)
+        if self.uploader:
+            with Mover(api, self.uploader, job.address.stuck_timeout) as mover:
+                mover.upload(self.payload.staged, names.SHARED_BLOBS, progress)
+        try:
+            for kind, body in self.workload.before:
+                api.create(kind, body)
+            owner = owner_reference(self.kind, self._create_top(api))
+            ownership = {"metadata": {"ownerReferences": [owner]}}
+            for kind, body in self.workload.before:
+                api.patch(kind, body["metadata"]["name"], ownership)
+            # No pod runs before the ConfigMap, which comes last, so by then all has an owner.
+            for kind, body in owned:
+                api.create(kind, merged(body, ownership))
+        except BaseException:
+            with contextlib.suppress(TrainctlError):
+                job.remove(None)
+            raise
+
+    def _create_top(self, api: Api) -> Json:
+        # A webhook looks for the objects just made in a cache, which may lag.
+        for pause in (0.2, 0.5, 1, 2, 4) if self.workload.before else ():
+            try:
+                return api.create(self.kind, self.workload.top)
+            except ApiError as error:
+                if NOT_YET_SEEN not in str(error):
+                    raise
+            time.sleep(pause)
+        return api.create(self.kind, self.workload.top)
+
+
+def _is_ambiguous(text: str) -> bool:
+    """kubectl reads `y` as true and `1e5` as a number, where PyYAML sees text."""
+    return text.lower() in ("y", "n") or (text[:1] in "0123456789+-." and text[:2] != "--")

@@ -1,0 +1,254 @@
+"""States that take a real cluster minutes to reach, or that it reaches only by a race."""
+
+import json
+import time
+
+import pytest
+
+from k8s.rendering import request_for
+from trainctl import Failure, RunInfo
+from trainctl.registry import Registry
+from trainctl.runs.result import status_of
+from trainctl_k8s.run import cancel
+from trainctl_k8s.run.handle import Address, Ending, Handle
+from trainctl_k8s.run.observe import observe
+
+pytestmark = pytest.mark.usefixtures("sandbox")
+
+NOW = 2_000_000_000
+
+
+def ago(seconds):
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(NOW - seconds))
+
+
+class Cluster:
+    """Stands in for `Api`, and holds one job."""
+
+    namespace = "n"
+
+    def __init__(self, pods, conditions=(), events=(), status=None):
+        conditions = [{"status": "True", **condition} for condition in conditions]
+        metadata = {"uid": "top", "creationTimestamp": ago(9000)}
+        status = {"conditions": conditions} if status is None else status
+        self.top = {"kind": "Job", "metadata": metadata, "status": status}
+        self.lists = {"pods": list(pods), "events": list(events)}
+        self.changes = []
+        self.last_event = None
+
+    def now(self):
+        return NOW
+
+    def get(self, kind, name):
+        return self.last_event if kind.name == "Event" else self.top
+
+    def items(self, kind, **query):
+        return list(self.lists[kind.plural])
+
+    def listing(self, kind, **query):
+        return {"items": self.items(kind)}
+
+    def lines(self, *_, **__):
+        return []
+
+    def patch(self, kind, name, patch):
+        self.changes.append(patch)
+
+    def delete(self, kind, name, grace=None):
+        self.changes.append(kind.name)
+        if kind.name == "Job":
+            self.top = None
+
+    def create(self, kind, body):
+        self.last_event = body
+
+
+def handle(cluster):
+    address = Address.of(request_for(nodes=2).ref)
+    return Handle(cluster, Registry().scheduler("job").controller, address)
+
+
+def pod(node, phase="Running", state=None, age=8000, **metadata):
+    labels = {"batch.kubernetes.io/job-completion-index": str(node)}
+    own = {"name": f"p{node}", "uid": f"{node}", "labels": labels, "creationTimestamp": ago(age)}
+    container = {"name": "node", "image": "i", "state": state or {"running": {}}}
+    return {
+        "metadata": {**own, **metadata},
+        "spec": {"nodeName": f"host-{node}", "restartPolicy": "Never"},
+        "status": {"phase": phase, "containerStatuses": [container]},
+    }
+
+
+def verdict(node, kind="exit", age=60):
+    fields = {"state": "failed", "agreed": True, "failure": {"kind": kind, "message": ""}}
+    return {"type": "verdict", "node": node, "time": NOW - age, **fields}
+
+
+def exited(node, code, said=None, age=60):
+    message = f"{'0' * 24} [event] {json.dumps(said)}\n" if said else ""
+    ended = {"exitCode": code, "finishedAt": ago(age), "message": message}
+    return pod(node, "Failed", {"terminated": ended})
+
+
+def waiting(node, reason="ContainerCreating", **metadata):
+    return pod(node, "Pending", {"waiting": {"reason": reason}}, **metadata)
+
+
+def placed(item, age):
+    return {**item, "status": {**item["status"], "startTime": ago(age)}}
+
+
+def result(job):
+    info = {"name": "n", "backend": "k8s", "scheduler": "job", "target": None, "output_dir": "/o"}
+    return status_of(RunInfo(id="r", nodes=2, created=0, **info), observe(job))
+
+
+def event(reason, age, kind="Warning"):
+    metadata = {"name": f"p.{reason}", "creationTimestamp": ago(age)}
+    return {"metadata": metadata, "type": kind, "reason": reason, "message": reason}
+
+
+def test_a_pod_on_a_dead_machine_is_named_and_left_alone():
+    cluster = Cluster([pod(0), pod(1, deletionTimestamp=ago(100))])
+    seen = observe(handle(cluster))
+    assert (seen.state, cluster.changes) == ("pending", [])
+    assert "node 1 (host-1) is silent" in seen.reason
+
+
+def test_a_pod_on_a_dead_machine_keeps_no_failed_job_from_ending():
+    pods = [exited(0, 125, verdict(0, "node_lost")), pod(1, deletionTimestamp=ago(100))]
+    seen = observe(handle(Cluster(pods, [{"type": "FailureTarget"}])))
+    assert (seen.state, seen.events[0]["failure"]["kind"]) == ("ended", "node_lost")
+
+
+@pytest.mark.parametrize(
+    ("ready", "age", "state"),
+    [
+        ({"status": "True"}, 100, "running"),
+        (None, 100, "running"),  # its status lags
+        ({"status": "False", "reason": "ContainersNotReady"}, 100, "running"),
+        ({"status": "False"}, 100, "ended"),  # as the node controller leaves it
+        ({"status": "True"}, 3700, "ended"),
+    ],
+)
+def test_a_live_kubelet_has_its_first_grace_despite_a_second_deletion(ready, age, state):
+    item = pod(1, deletionTimestamp=ago(age), deletionGracePeriodSeconds=1)
+    item["spec"]["terminationGracePeriodSeconds"] = 3600
+    item["status"]["conditions"] = [{"type": "Ready", **ready}] if ready else []
+    cluster = Cluster([item])
+    cluster.top = None
+    assert observe(handle(cluster)).state == state
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_a_job_that_fails_in_the_middle_of_its_cancel_is_cancelled_to_others(monkeypatch, force):
+    cluster, states = Cluster([pod(0)]), []
+
+    def tell(*_):
+        cluster.lists["pods"] = []
+        cluster.top["status"]["conditions"] = [{"type": "Failed", "status": "True"}]
+        states.append(result(handle(cluster)).state)
+
+    monkeypatch.setattr(cancel, "_tell", tell)
+    cancel.cancel(handle(cluster), force=force)
+    assert [*states, result(handle(cluster)).state] == ["cancelled", "cancelled"]
+
+
+def test_force_tells_a_new_pod_that_has_the_name_of_one_that_it_told(monkeypatch):
+    cluster, told = Cluster([pod(0, uid="old")]), []
+
+    def tell(api, target, lines):
+        told.append(target.item["metadata"]["uid"])
+        cluster.lists["pods"] = [pod(0, uid="new")]
+
+    monkeypatch.setattr(cancel, "_tell", tell)
+    cancel.cancel(handle(cluster), force=True)
+    assert told == ["old", "new"]
+
+
+def test_a_job_is_not_over_while_a_worker_may_still_be_saving():
+    pods = [exited(0, 1), pod(1, deletionTimestamp=ago(-100))]
+    assert observe(handle(Cluster(pods, [{"type": "Failed"}]))).state == "running"
+
+
+@pytest.mark.parametrize(("said", "is_stopped"), [(verdict(0), False), (None, True)])
+def test_only_a_peer_that_shares_the_verdict_may_take_long_to_end(said, is_stopped):
+    cluster = Cluster([exited(0, 1, said, age=300), pod(1)])
+    observe(handle(cluster))
+    assert ({"spec": {"activeDeadlineSeconds": 1}} in cluster.changes) == is_stopped
+
+
+@pytest.mark.parametrize(
+    ("pods", "events", "is_stopped"),
+    [
+        ([waiting(0)], [event("FailedMount", 900)], True),
+        ([waiting(0)], [event("FailedMount", 900), event("Pulling", 899, "Normal")], False),
+        ([waiting(0, "ImagePullBackOff")], [event("Failed", 200)], True),
+        (
+            [waiting(0, "ErrImagePull")],
+            [event("Pulling", 900, "Normal"), event("Failed", 5)],
+            False,
+        ),
+        ([waiting(0, "ImagePullBackOff", age=300)], [event("Failed", 200)], False),  # a replacement
+        # The kubelet shows its last failure for as long as the next try takes.
+        (
+            [waiting(0, "ImagePullBackOff")],
+            [event("Failed", 900), event("Pulling", 890, "Normal")],
+            False,
+        ),
+        ([placed(waiting(0, "ErrImagePull"), 5)], [], False),  # after hours of waiting for a node
+        ([placed(waiting(0, "ErrImagePull"), 200)], [], True),
+        ([], [event("FailedCreate", 7000)], True),
+        ([], [event("FailedCreate", 8500)], False),  # pods have been made since
+    ],
+)
+def test_only_lasting_trouble_stops_a_job(pods, events, is_stopped):
+    cluster = Cluster([*pods, pod(1)], events=events)
+    observe(handle(cluster))
+    assert bool(cluster.changes) == is_stopped
+
+
+def test_a_job_that_no_controller_takes_up_is_given_up():
+    cluster = Cluster([], status={})
+    assert "no controller" in observe(handle(cluster)).failure.message
+    assert cluster.top is None
+
+
+def test_a_stop_that_a_client_left_half_done_is_finished_by_the_next():
+    cluster = Cluster([waiting(0, "ImagePullBackOff"), pod(1)])
+    ending = Ending(failure=Failure(kind="image", message="no such image"))
+    cluster.top["metadata"]["annotations"] = ending.annotation()
+    assert observe(handle(cluster)).reason == "stopping"
+    assert {"spec": {"activeDeadlineSeconds": 1}} in cluster.changes
+
+
+@pytest.mark.parametrize(("age", "kind"), [(5, "preempted"), (3600, "unknown")])
+def test_a_failed_job_with_no_pods_was_preempted_unless_it_failed_long_ago(age, kind):
+    failed = {"type": "Failed", "reason": "FailedIndexes", "lastTransitionTime": ago(age)}
+    assert result(handle(Cluster([], [failed]))).failure.kind == kind
+
+
+@pytest.mark.parametrize(("pods", "state"), [([], "succeeded"), ([exited(0, 0)], "failed")])
+def test_a_complete_job_has_succeeded_unless_its_pods_show_that_no_agent_ran(pods, state):
+    job = handle(Cluster(pods, [{"type": "Complete", "lastTransitionTime": ago(50)}]))
+    job.remember(verdict(0, "preempted", age=8500))
+    assert result(job).state == state
+
+
+def test_pods_that_a_deleted_job_left_behind_keep_nobody_waiting():
+    cluster = Cluster([exited(0, 1, verdict(0))])
+    cluster.top = None
+    assert observe(handle(cluster)).state == "ended"
+
+
+def test_a_verdict_from_before_these_pods_is_not_the_result():
+    job = handle(Cluster([exited(1, 1, verdict(1))], [{"type": "Failed"}]))
+    job.remember(verdict(0, "preempted", age=8500))
+    assert [event["failure"]["kind"] for event in observe(job).events] == ["exit"]
+
+
+def test_a_job_that_was_deleted_unseen_has_no_made_up_result():
+    cluster = Cluster([])
+    cluster.top = None
+    seen = observe(handle(cluster))
+    assert (seen.state, seen.cancelled, seen.events, seen.failure) == ("ended", False, [], None)
