@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from core.dockerfiles import build
+from bake.dockerfiles import build
 from gke import facts
 from gke.facts import A4, A4X, BRIDGE, EXAMPLES, MAX, MEGA, ULTRA
 from gke.harness import GkeHarness

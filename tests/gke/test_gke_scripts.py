@@ -134,7 +134,7 @@ exec chroot "$1/root" env -i PATH=/usr/sbin:/usr/bin:/sbin:/bin bash -eo pipefai
 
 @pytest.mark.cluster
 def test_the_baked_image_gets_doca_and_gib_for_its_own_os_from_real_apt(tmp_path):
-    from core.dockerfiles import instructions
+    from bake.dockerfiles import instructions
 
     if os.geteuid() or not all(map(shutil.which, ("apt-get", "gpg", "curl", "unshare"))):
         pytest.skip("needs root, apt, gpg, curl and unshare")

@@ -20,13 +20,13 @@ import attrs
 import click
 
 from trainctl import Job, Machine, Mount, Registry, Scheduler, hookspecs
+from trainctl.builtin import checks
 from trainctl.cli import main
 from trainctl.config.keys import branches, is_class, is_list, is_map, item_of, keys_of
 from trainctl.config.schema import recipe_schema
 from trainctl.model.items import FailureKind
 from trainctl.model.status import State
-from trainctl.planning import checks
-from trainctl.planning.sources import option_classes
+from trainctl.planning.resolve.sources import option_classes
 from trainctl.testing import Sandbox
 
 RECORD = Path(__file__).with_name("public_surface.txt")

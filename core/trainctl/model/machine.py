@@ -12,6 +12,9 @@ from trainctl.model.items import Piece
 
 T = TypeVar("T")
 
+LOCAL = "local"
+"""The family of schedulers whose nodes are the submitter's machine."""
+
 
 @attrs.frozen(kw_only=True)
 class CommonOptions:
@@ -99,6 +102,9 @@ class Machine:
     options: type | None = None
     configure: Callable[[Machine, Options], Machine] | None = None
     """Gives the machine as its options shape it. May raise UsageError."""
+
+
+GENERIC = Machine(name="generic", summary="CPUs, or `gpus_per_node` NVIDIA GPUs")
 
 
 @attrs.frozen(kw_only=True)

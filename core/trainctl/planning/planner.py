@@ -9,22 +9,25 @@ from typing import Any
 
 import attrs
 
-from trainctl.config.layers import Settled, settle
-from trainctl.config.nodes import Node, from_python
+from trainctl import builtin
+from trainctl.config.layers import settle
+from trainctl.config.nodes import from_python
 from trainctl.config.recipe import Recipe
 from trainctl.errors import UsageError
 from trainctl.home import state_home
 from trainctl.model.items import EnvVar, Label, Mount, Piece
-from trainctl.model.machine import Machine, Options
+from trainctl.model.machine import LOCAL, Machine, Options
 from trainctl.model.plan import Context, Plan
-from trainctl.planning import contributions, observe, python_steps, review, rules, storage
 from trainctl.planning.code import snapshot_code, without_logins
-from trainctl.planning.command import worker_command
+from trainctl.planning.hooks import asking
+from trainctl.planning.hooks.selection import select_plugins
 from trainctl.planning.payload import agent_blob
-from trainctl.planning.place import LOCAL, Place, at_site, choose_place
+from trainctl.planning.resolve import storage
+from trainctl.planning.resolve.command import worker_command
+from trainctl.planning.resolve.place import at_site, choose_place
+from trainctl.planning.resolve.sources import gather
 from trainctl.planning.secrets import refuse_leaks
-from trainctl.planning.sources import gather
-from trainctl.registry import Hooks, Registry
+from trainctl.registry import Registry
 from trainctl.scheduler import Scheduler
 
 
@@ -84,18 +87,18 @@ def plan(
         output_lasts=output.lasts,
     )
 
-    plugins = _select(place, machine, settled, registry)
-    warnings = [*sources.warnings, *contributions.validate(plugins, ctx)]
-    env = contributions.ask(plugins, "environment", ctx, EnvVar)
-    resources = contributions.ask(plugins, "resources", ctx, Mount, Label, Piece)
+    plugins = select_plugins(place, machine, settled, registry)
+    warnings = [*sources.warnings, *asking.validate(plugins, ctx)]
+    env = asking.ask(plugins, "environment", ctx, EnvVar)
+    resources = asking.ask(plugins, "resources", ctx, Mount, Label, Piece)
     added = [item for item in resources if isinstance(item, Mount)]
     mounts, unbound = storage.all_mounts(settled, bound, added, offline=offline)
     if local and not offline:
         storage.require_folders(bound)
-    origin = place.machine_plugin or contributions.CORE
+    origin = place.machine_plugin or builtin.NAME
     pieces = [attrs.evolve(piece, origin=origin) for piece in machine.pieces]
     pieces += [item for item in resources if isinstance(item, Piece)]
-    work = contributions.collect_work(plugins, ctx, settled)
+    work = asking.collect_work(plugins, ctx, settled)
 
     home = state_home()
     unsent = [output.root, output.folder, site.storage, *(secret.file for secret in job.secrets)]
@@ -108,10 +111,10 @@ def plan(
         services=work.services,
         wrappers=work.wrappers,
         env=tuple(env),
-        user_env=contributions.user_env(settled),
-        labels=contributions.labels(settled, [i for i in resources if isinstance(i, Label)]),
+        user_env=asking.user_env(settled),
+        labels=asking.labels(settled, [i for i in resources if isinstance(i, Label)]),
         pieces=tuple(piece for piece in pieces if piece.family == ctx.family),
-        rules=contributions.rules(plugins, ctx),
+        rules=asking.rules(plugins, ctx),
         warnings=tuple(dict.fromkeys([*warnings, *unbound, *work.warnings, *notes])),
         command_origin=command_origin,
         agent=agent_blob(home),
@@ -151,21 +154,3 @@ def _new_run_id() -> str:
 
 def _default_workers(machine: Machine) -> int:
     return machine.workers or (machine.accelerators and machine.accelerators.count) or 1
-
-
-def _select(place: Place, machine: Machine, settled: Settled, registry: Registry) -> list[Hooks]:
-    selected = {contributions.CORE: Hooks(contributions.CORE, review, python_steps, observe, rules)}
-    names = [*place.plugins, place.machine_plugin]
-    # Before the machine's own plugin, which must have the last word even if it is the backend's.
-    own = names.index(place.machine_plugin)
-    for name in (*names[:own], *machine.plugins, *names[own:]):
-        if name and name not in selected:
-            selected[name] = registry.hooks(name)
-    for name, node in zip(settled.job.plugins, settled.keys["plugins"].value, strict=True):
-        assert isinstance(node, Node)
-        try:
-            if name not in selected:
-                selected[name] = registry.hooks(name)
-        except UsageError as error:
-            raise node.error("plugins", str(error)) from None
-    return list(selected.values())

@@ -20,6 +20,7 @@ from trainctl import (
     Registry,
     Scheduler,
     Site,
+    Step,
     UsageError,
     hookimpl,
     nvidia_gpus,
@@ -145,3 +146,7 @@ def planner(sandbox):
 
 def names(items):
     return [item.name for item in items]
+
+
+def step(name, **keys):
+    return Step(name=name, run="true", **keys)

@@ -8,7 +8,7 @@ import venv
 
 import pytest
 
-from core.planning_kit import names
+from planning.kit import names
 
 BASH = shutil.which("bash")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import trainctl
-from trainctl.planning import under_nsys
+from trainctl.builtin import under_nsys
 from trainctl.testing import eventually
 
 # It does what Nsight Systems was seen to do: a daemon, the program in a session of its own with

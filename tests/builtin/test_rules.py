@@ -2,9 +2,9 @@ import re
 
 import pytest
 
-from core.planning_kit import plugin
+from planning.kit import plugin
 from trainctl import Backend, Machine, Rule, nvidia
-from trainctl.planning import rules
+from trainctl.builtin import rules
 
 RULES = (*nvidia.trainctl_diagnose(), *rules.trainctl_diagnose())
 

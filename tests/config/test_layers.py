@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from core.planning_kit import plugin
+from planning.kit import plugin
 from trainctl import Problem
 from trainctl.cli.job_options import pairs
 from trainctl.config.targets import load_targets

@@ -1,4 +1,4 @@
-"""Core's hooks for the recipe keys `profile` and `monitor`."""
+"""Core's hooks for the recipe key `profile`: nsys around some workers."""
 
 from __future__ import annotations
 
@@ -32,33 +32,10 @@ for name in "${names[@]}"; do
 done
 """
 
-_TENSORBOARD = """\
-if ! command -v tensorboard >/dev/null; then
-  echo "monitor: tensorboard is not installed; add it to the image or to \\`setup\\`" >&2
-  exit 1
-fi
-exec tensorboard --logdir="$TRAINCTL_OUTPUT_DIR/$folder" --host=localhost --port="$port"
-"""
-
-# The file is opened once: a bucket would upload all of it again at every close.
-_GPUS = """\
-if ! command -v nvidia-smi >/dev/null; then
-  echo "monitor: there is no nvidia-smi, so GPU use is not recorded" >&2
-  exit 1
-fi
-fields=timestamp,index,utilization.gpu,memory.used,power.draw,temperature.gpu,clocks.sm
-exec >>"$TRAINCTL_ARTIFACTS_DIR/gpus-attempt$TRAINCTL_ATTEMPT.csv"
-echo "$fields"
-while true; do
-  nvidia-smi --query-gpu="$fields" --format=csv,noheader,nounits || true
-  sleep "$seconds"
-done
-"""
-
 
 @hookimpl
 def trainctl_validate(ctx: Context) -> Iterator[Problem]:
-    profile, folder = ctx.job.profile, ctx.job.monitor.tensorboard
+    profile = ctx.job.profile
     if profile:
         count = ctx.world_size
         if not profile.ranks:
@@ -67,8 +44,6 @@ def trainctl_validate(ctx: Context) -> Iterator[Problem]:
             yield Problem(
                 f"profile.ranks has {max(profile.ranks)}, but the ranks are 0 to {count - 1}"
             )
-    if folder and (folder.startswith("/") or ".." in folder.split("/")):
-        yield Problem(f"monitor.tensorboard: {folder!r} must be a folder inside the output folder")
 
 
 @hookimpl
@@ -90,13 +65,3 @@ def trainctl_launch(ctx: Context) -> list[Wrapper]:
     command = shlex.join(["python3", "-I", "-S", "-c", program, str(len(args)), *args])
     run = f'exec {command} "$@"\n'
     return [Wrapper(name="core.profile", run=run, ranks=profile.ranks, needs="nsys")]
-
-
-@hookimpl
-def trainctl_services(ctx: Context) -> Iterator[Step]:
-    monitor = ctx.job.monitor
-    if monitor.tensorboard:
-        values = f"folder={shlex.quote(monitor.tensorboard)} port={monitor.tensorboard_port}\n"
-        yield Step(name="core.tensorboard", run=values + _TENSORBOARD, scope="once")
-    if monitor.gpus:
-        yield Step(name="core.gpus", run=f"seconds={monitor.gpus:g}\n{_GPUS}")

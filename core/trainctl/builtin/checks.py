@@ -6,9 +6,8 @@ import shlex
 
 from trainctl.model.fields import Duration
 from trainctl.model.items import Step
-from trainctl.model.machine import Devices
+from trainctl.model.machine import GENERIC, LOCAL, Devices
 from trainctl.model.plan import Context
-from trainctl.planning.place import GENERIC, LOCAL
 
 NAMES = ("check.devices", "check.fabric", "check.shm", "check.disk", "check.leader")
 

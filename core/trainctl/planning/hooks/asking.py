@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
+from trainctl import builtin
 from trainctl.config.keys import check_types
 from trainctl.config.layers import Settled
 from trainctl.errors import TrainctlError, UsageError
@@ -15,12 +16,9 @@ from trainctl.model.fields import item_name, variable_name
 from trainctl.model.items import EnvVar, Label, Mount, Piece, Problem, Rule, Step, Wrapper
 from trainctl.model.job import EnvEdit
 from trainctl.model.plan import PHASES, Context
-from trainctl.planning import checks, python_steps
-from trainctl.planning.ordering import Arranger
+from trainctl.planning.hooks.ordering import Arranger
 from trainctl.registry import Hooks
 
-CORE = "core"
-_CORE_STEPS = (*checks.NAMES, "core.activate", "core.verify_imports", "nvidia.versions")
 _RECIPE_LISTS = {
     "install_dependencies": "setup",
     "compile": "compile",
@@ -42,7 +40,7 @@ def ask(plugins: Sequence[Hooks], hook: str, ctx: Context, *kinds: type) -> list
     for plugin in plugins:
         for item in plugin.call(f"trainctl_{hook}", kinds, ctx=ctx):
             try:
-                if plugin.name != CORE:
+                if plugin.name != builtin.NAME:
                     _check(item)
             except (ValueError, TypeError, re.error) as error:
                 raise TrainctlError(
@@ -68,7 +66,7 @@ def validate(plugins: Sequence[Hooks], ctx: Context) -> list[str]:
     """The warnings. All the errors are reported together."""
     found: dict[bool, list[str]] = {True: [], False: []}
     for problem in ask(plugins, "validate", ctx, Problem):
-        origin = "" if problem.origin == CORE else f" [{problem.origin}]"
+        origin = "" if problem.origin == builtin.NAME else f" [{problem.origin}]"
         found[problem.level == "warning"].append(problem.message + origin)
     if found[False]:
         raise UsageError("\n".join(found[False]))
@@ -78,7 +76,7 @@ def validate(plugins: Sequence[Hooks], ctx: Context) -> list[str]:
 def collect_work(plugins: Sequence[Hooks], ctx: Context, settled: Settled) -> Work:
     lists = {key: _steps(plugins, ctx, key) for key in (*PHASES, "services")}
     wrappers = ask(plugins, "launch", ctx, Wrapper)
-    arranger = Arranger({**lists, "launch": wrappers}, _CORE_STEPS)
+    arranger = Arranger({**lists, "launch": wrappers}, builtin.OPTIONAL_STEPS)
     skip = ctx.job.skip
     if skip:
         arranger.check_skipped(skip, settled.keys["skip"].where)
@@ -94,8 +92,8 @@ def _steps(plugins: Sequence[Hooks], ctx: Context, key: str) -> list[Step]:
         attrs.evolve(step, name=step.name or f"{listed}.{number}")
         for number, step in enumerate(getattr(ctx.job, listed) if listed else (), 1)
     ]
-    closing = {"setup_network": checks.node_checks, "compile": python_steps.verify_imports}
-    last = [attrs.evolve(step, origin=CORE) for step in closing[key](ctx)] if key in closing else []
+    closing = builtin.CLOSING_STEPS.get(key)
+    last = [attrs.evolve(step, origin=builtin.NAME) for step in closing(ctx)] if closing else []
     # A rehearsal starts the program, so all that builds and checks the program comes first.
     split = next((i for i, step in enumerate(given) if step.rehearsal or step.ends_run), len(given))
     return [*given[:split], *own, *last, *given[split:]]

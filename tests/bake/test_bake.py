@@ -6,7 +6,7 @@ import venv
 import pytest
 
 import trainctl
-from core.dockerfiles import build, instructions
+from bake.dockerfiles import build, instructions
 from trainctl.bake import dockerfile, in_image
 
 IMAGE = "registry.example/train:1"

@@ -13,16 +13,19 @@ from trainctl.config.keys import Key, keys_of, keys_of_all
 from trainctl.config.nodes import Node, merge
 from trainctl.config.overrides import nest
 from trainctl.errors import UsageError, unknown
-from trainctl.model.machine import Backend, CommonOptions, Machine, Options, nvidia_gpus
+from trainctl.model.machine import (
+    GENERIC,
+    LOCAL,
+    Backend,
+    CommonOptions,
+    Machine,
+    Options,
+    nvidia_gpus,
+)
 from trainctl.model.plan import Site
-from trainctl.planning.sources import Sources, backends_with, find_at, option_classes
+from trainctl.planning.resolve.sources import Sources, backends_with, find_at, option_classes
 from trainctl.registry import Found, Registry
 from trainctl.scheduler import Scheduler
-
-LOCAL = "local"
-"""The family of schedulers whose nodes are the submitter's machine."""
-
-GENERIC = Machine(name="generic", summary="CPUs, or `gpus_per_node` NVIDIA GPUs")
 
 
 class Place(NamedTuple):

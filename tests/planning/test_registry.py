@@ -8,7 +8,7 @@ from importlib import metadata
 
 import pytest
 
-from core.planning_kit import names, plugin
+from planning.kit import names, plugin
 from trainctl import (
     Backend,
     EnvVar,

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import trainctl
-from core.planning_kit import PAPER, PaperOptions
+from planning.kit import PAPER, PaperOptions
 from trainctl import Expand, Job, Recipe, Registry, Step, UsageError
 from trainctl.config.convert import Converter
 from trainctl.config.reader import read_yaml

@@ -1,0 +1,50 @@
+"""Core's hooks for the recipe key `monitor`: TensorBoard, and a record of GPU use."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+
+from trainctl.hookspecs import hookimpl
+from trainctl.model.items import Problem, Step
+from trainctl.model.plan import Context
+
+_TENSORBOARD = """\
+if ! command -v tensorboard >/dev/null; then
+  echo "monitor: tensorboard is not installed; add it to the image or to \\`setup\\`" >&2
+  exit 1
+fi
+exec tensorboard --logdir="$TRAINCTL_OUTPUT_DIR/$folder" --host=localhost --port="$port"
+"""
+
+# The file is opened once: a bucket would upload all of it again at every close.
+_GPUS = """\
+if ! command -v nvidia-smi >/dev/null; then
+  echo "monitor: there is no nvidia-smi, so GPU use is not recorded" >&2
+  exit 1
+fi
+fields=timestamp,index,utilization.gpu,memory.used,power.draw,temperature.gpu,clocks.sm
+exec >>"$TRAINCTL_ARTIFACTS_DIR/gpus-attempt$TRAINCTL_ATTEMPT.csv"
+echo "$fields"
+while true; do
+  nvidia-smi --query-gpu="$fields" --format=csv,noheader,nounits || true
+  sleep "$seconds"
+done
+"""
+
+
+@hookimpl
+def trainctl_validate(ctx: Context) -> Iterator[Problem]:
+    folder = ctx.job.monitor.tensorboard
+    if folder and (folder.startswith("/") or ".." in folder.split("/")):
+        yield Problem(f"monitor.tensorboard: {folder!r} must be a folder inside the output folder")
+
+
+@hookimpl
+def trainctl_services(ctx: Context) -> Iterator[Step]:
+    monitor = ctx.job.monitor
+    if monitor.tensorboard:
+        values = f"folder={shlex.quote(monitor.tensorboard)} port={monitor.tensorboard_port}\n"
+        yield Step(name="core.tensorboard", run=values + _TENSORBOARD, scope="once")
+    if monitor.gpus:
+        yield Step(name="core.gpus", run=f"seconds={monitor.gpus:g}\n{_GPUS}")

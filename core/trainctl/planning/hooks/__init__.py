@@ -1,0 +1,1 @@
+"""Asking the selected plugins, and putting their steps in order."""

@@ -1,0 +1,31 @@
+"""Which plugins' hooks apply to a run, and in what order they are asked."""
+
+from __future__ import annotations
+
+from trainctl import builtin
+from trainctl.config.layers import Settled
+from trainctl.config.nodes import Node
+from trainctl.errors import UsageError
+from trainctl.model.machine import Machine
+from trainctl.planning.resolve.place import Place
+from trainctl.registry import Hooks, Registry
+
+
+def select_plugins(
+    place: Place, machine: Machine, settled: Settled, registry: Registry
+) -> list[Hooks]:
+    selected = {builtin.NAME: Hooks(builtin.NAME, *builtin.HOOK_MODULES)}
+    names = [*place.plugins, place.machine_plugin]
+    # Before the machine's own plugin, which must have the last word even if it is the backend's.
+    own = names.index(place.machine_plugin)
+    for name in (*names[:own], *machine.plugins, *names[own:]):
+        if name and name not in selected:
+            selected[name] = registry.hooks(name)
+    for name, node in zip(settled.job.plugins, settled.keys["plugins"].value, strict=True):
+        assert isinstance(node, Node)
+        try:
+            if name not in selected:
+                selected[name] = registry.hooks(name)
+        except UsageError as error:
+            raise node.error("plugins", str(error)) from None
+    return list(selected.values())

@@ -1,0 +1,1 @@
+"""What runs and where: the layers of configuration, the scheduler, the machine and storage."""

@@ -1,1 +1,0 @@
-from core.planning_kit import planner  # noqa: F401
