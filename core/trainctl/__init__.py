@@ -4,6 +4,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from trainctl.agent.protocol.layout import RunFolder
+    from trainctl.agent.protocol.verdicts import Outcome
     from trainctl.api import (
         LogLine,
         Recipe,
@@ -61,6 +63,7 @@ __all__ = [
     "Mount",
     "Observation",
     "Options",
+    "Outcome",
     "Piece",
     "Plan",
     "Problem",
@@ -71,6 +74,7 @@ __all__ = [
     "Request",
     "Rule",
     "Run",
+    "RunFolder",
     "RunInfo",
     "Scheduler",
     "Site",
@@ -104,6 +108,7 @@ _MODULES = (
     "errors",
     "home",
     "templating",
+    "agent.protocol.layout",
     "model.fields",
     "model.items",
     "model.status",
@@ -112,6 +117,7 @@ _MODULES = (
     "model.plan",
     "scheduler",
     "hookspecs",
+    "agent.protocol.verdicts",
     "runs.log_lines",
     "runs.spool",
     "runs.remote_spool",

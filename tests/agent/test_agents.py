@@ -37,7 +37,7 @@ def between_steps(script):
 
 
 def test_the_agent_imports_the_standard_library_alone():
-    for path in (Path(trainctl.__file__).parent / "agent").glob("*.py"):
+    for path in (Path(trainctl.__file__).parent / "agent").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 8))):
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             if isinstance(node, ast.ImportFrom) and not node.level:

@@ -13,6 +13,8 @@ from . import failures
 from .guardian import guard
 from .mirror import Mirror
 from .plan import Json, Plan, parse_plan, read_plan_text
+from .protocol.codec import decode
+from .protocol.verdicts import Verdict
 from .secrets import TOKEN, Masker, read_secrets
 from .spool import Spool
 
@@ -37,7 +39,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--spool", type=os.path.abspath)
     run.add_argument("--requeue", type=lambda text: int(text or 0), default=0)
     run.add_argument("--stop-file", action="append", default=[])
-    run.add_argument("--verdict-file")
+    run.add_argument("--host", default="")
+    for flag in ("--verdict-file", "--outcome-file", "--ref", "--index"):
+        run.add_argument(flag, type=os.path.abspath)
     for flag in ("--mirror", "--rejoin", "--loopback"):
         run.add_argument(flag, action="store_true")
     enter.add_argument("--run", required=True)
@@ -94,6 +98,9 @@ def _run(args: argparse.Namespace) -> int:
     spool.event("verdict", **verdict)
     if args.verdict_file:
         _write_verdict(args.verdict_file, spool, verdict)
+    if args.outcome_file:
+        with contextlib.suppress(OSError), open(args.outcome_file, "w") as file:
+            file.write(decode(Verdict, verdict).outcome.value + "\n")
     spool.close()
     if node:
         node.clean_up()

@@ -88,7 +88,9 @@ class Node:
         """Gives the verdict."""
         crew = self._crew
         self._spool.event(
-            "start", host=os.uname().nodename, procs_per_node=self._plan.procs_per_node
+            "start",
+            host=self._args.host or os.uname().nodename,
+            procs_per_node=self._plan.procs_per_node,
         )
         try:
             self._join(plan_text)

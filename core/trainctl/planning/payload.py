@@ -39,7 +39,10 @@ os._exit(code)
 
 def agent_blob(home: Path) -> Blob:
     """The zipapp. It is built once for each version of its source and of Python."""
-    sources = {f"trainctl_agent/{path.name}": path.read_bytes() for path in _AGENT.glob("*.py")}
+    sources = {
+        f"trainctl_agent/{path.relative_to(_AGENT)}": path.read_bytes()
+        for path in _AGENT.rglob("*.py")
+    }
     sources = dict(sorted({**sources, "__main__.py": _MAIN.encode()}.items()))
     key = hashlib.sha256(b"\0".join([MAGIC_NUMBER, *sources.values()])).hexdigest()
     pointer = home / "cache" / "agent" / key

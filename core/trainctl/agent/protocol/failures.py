@@ -1,0 +1,103 @@
+"""What went wrong, and how much it weighs."""
+
+from __future__ import annotations
+
+import enum
+from typing import Literal, NamedTuple
+
+FailureKind = Literal[
+    "exit",
+    "signal",
+    "step",
+    "oom",
+    "hang",
+    "node_lost",
+    "preempted",
+    "time_limit",
+    "unschedulable",
+    "image",
+    "network",
+    "unknown",
+]
+
+CANNOT_RUN = 125
+"""The exit code of a failure that is not the program's own."""
+
+
+class Failure(NamedTuple):
+    """Why an attempt ended before its workers had finished."""
+
+    kind: FailureKind
+    message: str
+    node: int | None = None
+    """The scheduler's index of the member at fault."""
+    rank: int | None = None
+    step: str | None = None
+    evidence: str = ""
+    advice: str = ""
+    exit_code: int = CANNOT_RUN
+    host: str | None = None
+    attempt: int | None = None
+
+    def brief(self) -> Failure:
+        """Small enough to be repeated in a list of many."""
+        return self._replace(evidence=self.evidence.rpartition("\n")[2][:200], advice="")
+
+
+class Grade(enum.Enum):
+    """What a fault means for the run."""
+
+    ECHO = "echo"
+    """A worker's failure that only shows that another failed."""
+    WORKER = "worker"
+    """A worker's own failure, or a hang. A restart may mend it."""
+    FINAL = "final"
+    """A step's or the agent's failure."""
+    STOP = "stop"
+    """The run was stopped from outside, or lost a member."""
+    CANCEL = "cancel"
+    """Someone cancelled the run. That is no failure, and its `failure` is never shown."""
+
+
+class Fault(NamedTuple):
+    """A failure as the agents weigh it."""
+
+    grade: Grade
+    failure: Failure
+    requeue: bool = False
+    """Another set of nodes may do better."""
+
+    def with_failure(self, failure: Failure) -> Fault:
+        return self._replace(failure=failure)
+
+
+class FaultError(Exception):
+    """A fault that ends the run, with no restart."""
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(fault.failure.message)
+        self.fault = fault
+
+
+def cannot_run(node: int, message: str, advice: str = "", step: str | None = None) -> FaultError:
+    failure = Failure("step" if step else "unknown", message, node, step=step, advice=advice)
+    return FaultError(Fault(Grade.FINAL, failure))
+
+
+def lost(node: int, how: str) -> Fault:
+    advice = "Check that node's health and network. `requeues` sets how often the job goes on."
+    failure = Failure("node_lost", f"node {node} was lost: {how}", node, advice=advice)
+    return Fault(Grade.STOP, failure, requeue=True)
+
+
+def crashed(node: int, traceback: str) -> Fault:
+    """An exception in the agent itself."""
+    error = traceback.strip().rpartition("\n")[2][:300]
+    failure = Failure(
+        "unknown",
+        f"trainctl's agent failed on node {node}: {error}",
+        node,
+        evidence=traceback[-6000:].strip(),
+        advice="This is a fault in trainctl, not in your job. Please report it.",
+    )
+    return Fault(Grade.FINAL, failure)

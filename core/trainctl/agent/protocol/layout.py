@@ -1,0 +1,20 @@
+"""Where a run keeps what it leaves, in its output folder."""
+
+from __future__ import annotations
+
+import posixpath
+
+
+class RunFolder:
+    """The paths of a run's artifacts, as its nodes see them."""
+
+    def __init__(self, output_dir: str, run_id: str) -> None:
+        self.root = posixpath.join(output_dir, "artifacts", run_id)
+        self.description = posixpath.join(self.root, "run.json")
+        """Who ran what."""
+        self.history = posixpath.join(self.root, "history")
+        """A spool folder with the run's attempts, restarts and verdicts."""
+
+    def node(self, index: int) -> str:
+        """The folder of that node's logs and files."""
+        return posixpath.join(self.root, f"node{index}")

@@ -1,0 +1,125 @@
+"""The Plan as it travels. It always goes with the agent that reads it, so it has no version."""
+
+from __future__ import annotations
+
+import json
+import signal
+from typing import NamedTuple
+
+from .codec import Json, decode
+from .failures import FailureKind
+
+
+class Step(NamedTuple):
+    """A bash script to run before the workers, beside them or after them."""
+
+    phase: str
+    name: str
+    run: str
+    scope: str
+    timeout: float | None
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    when: str
+    bake: bool
+    parallel: bool
+    rehearsal: bool
+    ends_run: bool
+    origin: str
+
+
+class Variable(NamedTuple):
+    """One change to the environment."""
+
+    name: str
+    value: str
+    mode: str
+    origin: str = ""
+
+
+class Wrapper(NamedTuple):
+    """A script that runs a worker's command, for some ranks or for all."""
+
+    name: str
+    run: str
+    ranks: tuple[int, ...] | None
+    needs: str | None
+
+
+class Expand(NamedTuple):
+    """A word of the command, in which each worker's own variables are filled in."""
+
+    expand: str
+
+
+class Rule(NamedTuple):
+    """What a failure means if its last lines match a pattern."""
+
+    pattern: str
+    kind: FailureKind | None
+    advice: str
+    echo: bool
+
+
+class Plan(NamedTuple):
+    """All that an agent knows of a run."""
+
+    run_id: str
+    name: str
+    nodes: int
+    procs_per_node: int
+    image: str | None
+    machine: str
+    memory_query: str | None
+    packs: tuple[str, ...] | None
+    cwd: str
+    pythonpath: tuple[str, ...]
+    persist: tuple[str, ...]
+    mounts: Json
+    """The path of each mount, by the variable that names it."""
+    output_dir: str
+    output_lasts: bool
+    cache_dir: str | None
+    shared_environment: bool
+    env: tuple[Variable, ...]
+    user_env: tuple[Variable, ...]
+    secrets: tuple[str, ...]
+    steps: tuple[Step, ...]
+    services: tuple[Step, ...]
+    finalize: tuple[Step, ...]
+    launcher: str
+    wrappers: tuple[Wrapper, ...]
+    command: tuple[str | Expand, ...]
+    rules: tuple[Rule, ...]
+    restarts: int
+    requeues: int
+    time_limit: float | None
+    hang_timeout: float | None
+    start_timeout: float
+    node_timeout: float
+    stop_signal: str
+    grace: float
+    description: Json
+    """What the run says of itself beside its artifacts. The agent only stores it."""
+
+    @property
+    def heartbeat(self) -> float:
+        return max(0.05, min(5.0, self.node_timeout / 6, (self.hang_timeout or 60) / 6))
+
+    @property
+    def signal_number(self) -> int:
+        return int(signal.Signals[self.stop_signal])
+
+
+def read_plan_text(path: str) -> bytes:
+    with open(path, "rb") as file:
+        data = file.read()
+    if data.startswith(b"\x1f\x8b"):
+        import gzip
+
+        return gzip.decompress(data)
+    return data
+
+
+def parse_plan(text: bytes) -> Plan:
+    return decode(Plan, json.loads(text))

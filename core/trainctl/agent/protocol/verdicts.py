@@ -1,0 +1,81 @@
+"""The agents' last word on a run, and what a scheduler is told of it."""
+
+from __future__ import annotations
+
+import enum
+from typing import Literal, NamedTuple
+
+from .failures import CANNOT_RUN, Failure, Fault, Grade
+
+TIME_LIMIT_EXIT = 124
+REQUEUE_EXIT = 143
+
+EndState = Literal["succeeded", "failed", "cancelled"]
+
+
+class Outcome(str, enum.Enum):
+    """The one word that an agent leaves for its scheduler, in `--outcome-file`."""
+
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    TIME_LIMIT = "time_limit"
+    PREEMPTED = "preempted"
+    """This and the next ask for a requeue. With none left, the word is `failed`."""
+    NODE_LOST = "node_lost"
+
+
+class Verdict(NamedTuple):
+    """How the run ended, or how this allocation did if it asks for a requeue."""
+
+    state: EndState
+    exit_code: int | None = None
+    failure: Failure | None = None
+    attempts: int = 0
+    agreed: bool = False
+    """False from a member that was cut off, and decided alone."""
+    requeue: bool = False
+    started: float | None = None
+    step: int | None = None
+    last_output: float | None = None
+    failures: tuple[Failure, ...] = ()
+    """Those of earlier attempts, in brief."""
+
+    @property
+    def outcome(self) -> Outcome:
+        kind = self.failure.kind if self.failure else None
+        if self.requeue:
+            return Outcome.PREEMPTED if kind == "preempted" else Outcome.NODE_LOST
+        return Outcome.TIME_LIMIT if kind == "time_limit" else Outcome(self.state)
+
+    @property
+    def agent_exit_code(self) -> int:
+        """What the scheduler sees. No program's own code can pass for a request to requeue."""
+        if self.requeue:
+            return REQUEUE_EXIT
+        if self.outcome is Outcome.SUCCEEDED:
+            return 0
+        if self.outcome is Outcome.TIME_LIMIT:
+            return TIME_LIMIT_EXIT
+        if not self.failure or self.failure.kind == "preempted":
+            return CANNOT_RUN
+        code = self.failure.exit_code
+        return code if code < 128 and code != TIME_LIMIT_EXIT else 1
+
+
+def may_requeue(fault: Fault, requeues: int, allowed: int) -> bool:
+    """The one rule on requeueing: the fault lay with the nodes, and `requeues` are left."""
+    return fault.requeue and requeues < allowed
+
+
+def verdict_on(
+    cause: Fault | None, attempt: int, requeues: int, allowed: int, *, agreed: bool
+) -> Verdict:
+    if not cause:
+        return Verdict("succeeded", 0, None, attempt + 1, agreed)
+    code = cause.failure.exit_code
+    if cause.grade is Grade.CANCEL:
+        return Verdict("cancelled", code, None, attempt + 1, agreed)
+    failure = cause.failure._replace(attempt=attempt)
+    requeue = may_requeue(cause, requeues, allowed)
+    return Verdict("failed", code, failure, attempt + 1, agreed, requeue)
