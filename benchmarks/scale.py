@@ -13,7 +13,8 @@ from pathlib import Path
 from common import Figure, sandbox, show
 
 import trainctl
-from trainctl.agent import failures, wire
+from trainctl.agent.control import wire
+from trainctl.agent.process import diagnosis as failures
 from trainctl.testing import eventually
 
 BARRIERS = 10

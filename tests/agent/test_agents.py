@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import trainctl
-from trainctl.agent import wire
+from trainctl.agent.control import wire
 
 UP = 'touch "$SHARED/up$TRAINCTL_ATTEMPT-$RANK"'
 AWAIT_GO = 'until [ -e "$SHARED/go" ]; do sleep 0.1; done'

@@ -4,10 +4,11 @@ import random
 
 import pytest
 
-from trainctl.agent import failures, wire
-from trainctl.agent.coordinator import Coordinator
-from trainctl.agent.failures import ECHO, WORKER
+from trainctl.agent.control import wire
+from trainctl.agent.control.coordinator import Coordinator
 from trainctl.agent.plan import Plan
+from trainctl.agent.process import diagnosis as failures
+from trainctl.agent.process.diagnosis import ECHO, WORKER
 
 
 class Run:

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from trainctl.agent import wire
-from trainctl.agent.crew import Crew
+from trainctl.agent.control import wire
+from trainctl.agent.control.participant import Crew
 
 CANCELLED = {"failure": {"kind": "cancelled"}}
 

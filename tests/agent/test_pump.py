@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from trainctl.agent.pump import Pump
-from trainctl.agent.secrets import Masker
+from trainctl.agent.logs.pump import Pump
+from trainctl.agent.logs.secrets import Masker
 from trainctl.testing import eventually
 
 KEY = "-----BEGIN KEY-----\nMIIEvQIBADANBgkq\nhkiG9w0BAQEFAASC\n-----END KEY-----\n"

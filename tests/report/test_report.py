@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 import pytest
 
 from trainctl import Failure, LogLine, Status, UsageError
-from trainctl.agent.logformat import stamp
+from trainctl.agent.protocol.events import stamp
 from trainctl.report.charts import plot
 from trainctl.report.metrics import Metrics
 from trainctl.report.page import LogDigest, render_page

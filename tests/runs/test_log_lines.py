@@ -3,7 +3,7 @@
 import random
 
 from trainctl import LogLine, SpoolFolder, SpoolReader
-from trainctl.agent.logformat import stamp
+from trainctl.agent.protocol.events import stamp
 from trainctl.runs.log_lines import last_lines, of_ranks, parse_lines, without_stamps
 from trainctl.runs.spool import split_events
 

@@ -5,7 +5,7 @@ import tracemalloc
 
 import pytest
 
-from trainctl.agent.packs import PackError, file_digest, unpack, write_pack
+from trainctl.agent.files.packs import PackError, file_digest, unpack, write_pack
 
 
 def member(name, kind=tarfile.REGTYPE, link="", mode=0o644):

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from trainctl.agent.packs import file_digest, unpack
+from trainctl.agent.files.packs import file_digest, unpack
 from trainctl.errors import UsageError
 from trainctl.snapshot import Tree, limits, packing, redact_url, store_bytes, take_snapshot
 

@@ -9,14 +9,14 @@ import resource
 import sys
 from typing import Sequence
 
-from . import failures
-from .guardian import guard
-from .mirror import Mirror
+from .logs.mirror import Mirror
+from .logs.secrets import TOKEN, Masker, read_secrets
+from .logs.spool import Spool
 from .plan import Json, Plan, parse_plan, read_plan_text
+from .process import diagnosis as failures
+from .process.guardian import guard
 from .protocol.codec import decode
 from .protocol.verdicts import Verdict
-from .secrets import TOKEN, Masker, read_secrets
-from .spool import Spool
 
 _VERDICT_FILE = 4000
 """Kubernetes keeps 4 KiB of a termination message."""
@@ -55,11 +55,11 @@ def main(argv: Sequence[str]) -> int:
     args, rest = _parser().parse_args(argv[:split]), argv[split + 1 :]
     _undo_locale_coercion()
     if args.command == "exec":
-        from .session import enter, session_path
+        from .files.exec_context import enter, session_path
 
         return enter(session_path(args.work, args.run, args.node), rest)
     if args.command == "launch":
-        from .rehearsal import launch
+        from .workers.rehearsal import launch
 
         plan = parse_plan(read_plan_text(args.plan))
         return launch(plan, args.node, args.leader, args.port, args.scratch, rest)
@@ -71,7 +71,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from .node import Node
+    from .member import Node
 
     _raise_limits()
     guardian = guard()

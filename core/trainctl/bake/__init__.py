@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from trainctl.agent.packs import unpack, write_pack
+from trainctl.agent.files.packs import unpack, write_pack
 from trainctl.bake import in_image
 from trainctl.errors import UsageError
 from trainctl.home import state_home

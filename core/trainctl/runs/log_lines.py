@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
 
-from trainctl.agent.logformat import STAMP_LENGTH
+from trainctl.agent.protocol.events import STAMP_LENGTH
 
 # Patterns that start with a literal newline are searched several times faster than `^` ones.
 _STAMP = re.compile(rb"\n.{%d}" % STAMP_LENGTH)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from trainctl.agent.logformat import EVENT_TAG, STAMP_LENGTH
+from trainctl.agent.protocol.events import EVENT_TAG, STAMP_LENGTH
 from trainctl.model.status import Event
 from trainctl.runs.log_lines import end_of_batch
 

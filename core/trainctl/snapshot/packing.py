@@ -8,7 +8,7 @@ import os
 import zlib
 from pathlib import Path
 
-from trainctl.agent.packs import write_pack
+from trainctl.agent.files.packs import write_pack
 from trainctl.snapshot.listing import Entries
 from trainctl.snapshot.store import Blob, private_folder, publish, reuse, scratch_file
 

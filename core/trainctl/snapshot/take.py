@@ -12,7 +12,7 @@ from pathlib import Path
 
 import attrs
 
-from trainctl.agent.packs import PackError
+from trainctl.agent.files.packs import PackError
 from trainctl.errors import TrainctlError, UsageError
 from trainctl.snapshot import limits
 from trainctl.snapshot.git import redact_url

@@ -11,9 +11,9 @@ import threading
 import time
 from typing import Any, Callable
 
+from ..clock import Clock
+from ..plan import Json, Plan
 from . import wire
-from .clock import Clock
-from .plan import Json, Plan
 
 
 class Link:

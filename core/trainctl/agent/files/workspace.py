@@ -8,8 +8,8 @@ import shutil
 import time
 from typing import Iterator
 
+from ..plan import Plan
 from .packs import PackError, unpack
-from .plan import Plan
 
 
 class Workspace:

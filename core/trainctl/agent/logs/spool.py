@@ -9,7 +9,7 @@ import threading
 import time
 from typing import Any
 
-from .logformat import EVENT_TAG, EVENT_VERSION, stamp
+from ..protocol.events import EVENT_TAG, EVENT_VERSION, stamp
 from .mirror import Mirror
 from .pump import prefixed
 from .secrets import Masker

@@ -17,9 +17,9 @@ import shutil
 import sys
 from typing import Callable, Iterable, Mapping
 
-from .link import Link
-from .packs import PackError, file_digest, unpack, write_pack
-from .plan import Json, Plan, Step
+from ..control.link import Link
+from ..files.packs import PackError, file_digest, unpack, write_pack
+from ..plan import Json, Plan, Step
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.EFBIG, errno.ENOENT)
 _READ_UNASKED = re.compile(

@@ -9,18 +9,19 @@ import signal
 import sys
 from typing import Sequence
 
-from . import failures, tree
-from .crew import Crew
-from .environment import Environment, UnsetError, expand
-from .host import Host
-from .plan import Json, Plan, Step
-from .processes import Processes
-from .pump import Pump, prefixed
-from .scripts import bash, write_script
-from .secrets import Masker
-from .steps import Steps
-from .workers import Workers
-from .workspace import Workspace
+from ..control.participant import Crew
+from ..files.workspace import Workspace
+from ..logs.pump import Pump, prefixed
+from ..logs.secrets import Masker
+from ..plan import Json, Plan, Step
+from ..process import diagnosis as failures
+from ..process import tree
+from ..process.children import Processes
+from ..process.environment import Environment, UnsetError, expand
+from ..process.node import Host
+from ..process.scripts import bash, write_script
+from ..steps.runner import Steps
+from .group import Workers
 
 
 def rehearse(

@@ -6,12 +6,13 @@ import shutil
 import signal
 from typing import Callable, Sequence
 
-from . import failures, tree
-from .environment import UnsetError, expand
-from .host import Host
-from .plan import Json
-from .processes import Child
-from .scripts import bash, write_script
+from ..plan import Json
+from ..process import diagnosis as failures
+from ..process import tree
+from ..process.children import Child
+from ..process.environment import UnsetError, expand
+from ..process.node import Host
+from ..process.scripts import bash, write_script
 from .stacks import Stacks
 from .torchrun import Torchrun
 

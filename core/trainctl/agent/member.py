@@ -9,26 +9,27 @@ import shutil
 import signal
 import time
 
-from . import failures, wire
-from .artifacts import Artifacts
-from .attempt import Attempt
-from .crew import Crew, Ending
-from .devices import DeviceMemory
-from .environment import Environment
-from .failures import NodeError
-from .guardian import Guardian
-from .host import Host
-from .link import Link
-from .packs import PackError
+from .control import wire
+from .control.link import Link
+from .control.participant import Crew, Ending
+from .control.stops import Stops
+from .files.artifacts import Artifacts
+from .files.exec_context import save_session, session_path
+from .files.packs import PackError
+from .files.workspace import Workspace
+from .logs.pump import Pump
+from .logs.secrets import TOKEN, Masker
+from .logs.spool import Spool
 from .plan import Json, Plan
-from .processes import Processes
-from .pump import Pump
-from .secrets import TOKEN, Masker
-from .session import save_session, session_path
-from .spool import Spool
-from .steps import Steps
-from .stops import Stops
-from .workspace import Workspace
+from .process import diagnosis as failures
+from .process.children import Processes
+from .process.diagnosis import NodeError
+from .process.environment import Environment
+from .process.guardian import Guardian
+from .process.node import Host
+from .steps.runner import Steps
+from .workers.attempt import Attempt
+from .workers.devices import DeviceMemory
 
 _FAREWELL = 60.0
 
@@ -64,7 +65,7 @@ class Node:
         host, ports = args.leader, wire.candidate_ports(plan.run_id)
         self._server = None
         if args.node == 0:
-            from .server import Server
+            from .control.server import Server
 
             report = self._artifacts.history(args.requeue)
             self._server = Server(plan, secrets[TOKEN], args.requeue, args.rejoin, args.loopback)
@@ -205,7 +206,7 @@ class Node:
         return True
 
     def _rehearse(self, index: int, mark: int) -> None:
-        from .rehearsal import rehearse
+        from .workers.rehearsal import rehearse
 
         args, crew, steps = self._args, self._crew, self._plan.steps
         launch = ["--plan", args.plan, "--node", str(args.node), "--leader", args.leader]

@@ -9,8 +9,8 @@ import signal
 import threading
 from typing import Callable, Mapping, NamedTuple
 
+from .children import Child, Processes
 from .environment import DUMP, Exports, changes, parse_dump
-from .processes import Child, Processes
 
 # The script is sourced, so that its exports can be printed afterwards. They go through a pipe,
 # as they may hold secrets. The trap covers `exit 0`, and the last line a script's own trap.

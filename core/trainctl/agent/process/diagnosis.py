@@ -7,7 +7,7 @@ import re
 import signal
 from typing import Any, Sequence
 
-from .plan import Json, Plan
+from ..plan import Json, Plan
 
 # A trouble's grade.
 ECHO = "echo"

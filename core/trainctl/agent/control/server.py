@@ -10,10 +10,10 @@ import socket
 import threading
 import time
 
+from ..clock import Clock
+from ..plan import Json, Plan
 from . import wire
-from .clock import Clock
 from .coordinator import Coordinator
-from .plan import Json, Plan
 
 _LONGEST_GREETING = 1 << 10
 _LONGEST_REPORT = 4 << 20

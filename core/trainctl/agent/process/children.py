@@ -10,10 +10,10 @@ import subprocess
 import time
 from typing import Callable, Iterable, Mapping, Sequence
 
+from ..clock import Clock
+from ..logs.pump import Pump, Stream
 from . import tree
-from .clock import Clock
 from .guardian import Guardian, exit_code
-from .pump import Pump, Stream
 
 _SHELLS = {"bash", "sh", "dash", "zsh", "ksh"}
 _LOG_FILTERS = {"tee", "grep", "sed", "awk", "gawk", "ts"}

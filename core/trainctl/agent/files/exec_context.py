@@ -9,7 +9,7 @@ import signal
 import sys
 from typing import Mapping, Sequence
 
-from .secrets import Masker, read_secrets
+from ..logs.secrets import Masker, read_secrets
 
 
 def session_path(work: str, run_id: str, node: int) -> str:

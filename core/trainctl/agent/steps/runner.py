@@ -8,18 +8,18 @@ import os
 import signal
 from typing import Callable, Mapping
 
-from . import failures
-from .crew import Crew, Ending
-from .environment import Exports
-from .failures import FINAL, NodeError
-from .host import Host
+from ..control.participant import Crew, Ending
+from ..files.packs import PackError
+from ..files.workspace import Workspace
+from ..logs.secrets import Masker
+from ..logs.spool import Spool
+from ..plan import Json, Step
+from ..process import diagnosis as failures
+from ..process.diagnosis import FINAL, NodeError
+from ..process.environment import Exports
+from ..process.node import Host
+from ..process.scripts import Result, run_script, write_script
 from .outputs import Outputs, is_glob
-from .packs import PackError
-from .plan import Json, Step
-from .scripts import Result, run_script, write_script
-from .secrets import Masker
-from .spool import Spool
-from .workspace import Workspace
 
 _BAKED = "/opt/trainctl/baked"
 

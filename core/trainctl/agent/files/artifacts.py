@@ -11,9 +11,9 @@ import threading
 import time
 from typing import Mapping
 
-from .plan import Json, Plan
-from .secrets import Masker
-from .spool import Spool
+from ..logs.secrets import Masker
+from ..logs.spool import Spool
+from ..plan import Json, Plan
 
 _COPY_EVERY = 120.0
 _SENSITIVE_NAME = re.compile(

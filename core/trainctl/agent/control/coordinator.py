@@ -6,9 +6,10 @@ import collections
 import re
 from typing import Callable
 
-from . import failures, hangs, wire
-from .failures import ECHO, FINAL, STOP, WORKER
-from .plan import Json, Plan
+from ..plan import Json, Plan
+from ..process import diagnosis as failures
+from ..process.diagnosis import ECHO, FINAL, STOP, WORKER
+from . import hangs, wire
 
 ECHO_WAIT = 5.0
 """How long the real cause has to show itself before the workers are signalled."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ..plan import Plan
+from .children import Processes
 from .environment import Environment
-from .plan import Plan
-from .processes import Processes
 
 
 class Host(NamedTuple):

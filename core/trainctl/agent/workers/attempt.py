@@ -5,16 +5,17 @@ from __future__ import annotations
 import os
 import signal
 
-from . import failures, tree
-from .crew import Crew
-from .host import Host
-from .plan import Json, Step
-from .processes import Child
-from .scripts import bash, write_script
-from .spool import Spool
+from ..control.participant import Crew
+from ..files.workspace import Workspace
+from ..logs.spool import Spool
+from ..plan import Json, Step
+from ..process import diagnosis as failures
+from ..process import tree
+from ..process.children import Child
+from ..process.node import Host
+from ..process.scripts import bash, write_script
+from .group import Workers
 from .stacks import Stacks, grouped
-from .workers import Workers
-from .workspace import Workspace
 
 _SERVICE_GRACE = 2.0
 

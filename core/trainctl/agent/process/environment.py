@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Dict, Mapping, Optional, Sequence
 
-from .plan import Json
+from ..plan import Json
 
 Exports = Dict[str, Optional[str]]
 """What a step changed; None where it unset a variable."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from . import failures
-from .crew import Crew
-from .host import Host
-from .scripts import run_script, write_script
+from ..control.participant import Crew
+from ..process import diagnosis as failures
+from ..process.node import Host
+from ..process.scripts import run_script, write_script
 
 _SLACK_MIB = 256
 _QUERY_TIMEOUT = 30.0

@@ -6,9 +6,9 @@ import contextlib
 import os
 import signal
 
-from . import tree
-from .plan import Json
-from .processes import Processes
+from ..plan import Json
+from ..process import tree
+from ..process.children import Processes
 
 # URG is ignored by default, so it harms no process that lacks the handler. faulthandler's is
 # written in C, and answers even while the interpreter is stuck in a collective.

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Callable
 
-from . import failures, wire
+from ..logs.spool import Spool
+from ..plan import Json, Plan
+from ..process import diagnosis as failures
+from ..process.children import Processes
+from . import wire
 from .coordinator import FENCE_GRACE, silence_allowed
 from .link import Link
-from .plan import Json, Plan
-from .processes import Processes
-from .spool import Spool
 from .stops import Stops
 
 _UNTOLD: Json = {

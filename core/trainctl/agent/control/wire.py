@@ -12,7 +12,7 @@ import json
 import os
 import socket
 
-from .plan import Json
+from ..plan import Json
 
 # A run owns a block of ports, below the range from which kernels pick outgoing ones.
 _FIRST_PORT, _BLOCKS, BLOCK = 20000, 624, 16

@@ -13,10 +13,10 @@ import shutil
 import signal
 import tempfile
 
-from . import tree
-from .environment import DUMP, changes, parse_dump
-from .host import Host
-from .scripts import bash
+from ..process import tree
+from ..process.environment import DUMP, changes, parse_dump
+from ..process.node import Host
+from ..process.scripts import bash
 
 _STAND_BY = f'{DUMP} > "$TRAINCTL_HAND_OVER/$LOCAL_RANK"; kill -STOP $$'
 

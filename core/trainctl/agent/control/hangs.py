@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from . import failures
-from .plan import Json
+from ..plan import Json
+from ..process import diagnosis as failures
 
 _WAITS_FOR_PEERS = re.compile(r"distributed|all_?reduce|all_?gather|barrier|backward|synchronize")
 

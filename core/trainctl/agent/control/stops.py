@@ -8,9 +8,9 @@ import threading
 import time
 from typing import Callable, Sequence
 
-from . import failures
-from .guardian import STOP_SIGNALS
-from .plan import Json, Plan
+from ..plan import Json, Plan
+from ..process import diagnosis as failures
+from ..process.guardian import STOP_SIGNALS
 
 
 class Stops:

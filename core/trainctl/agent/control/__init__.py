@@ -1,0 +1,1 @@
+"""Agreeing with the other members on what happens next."""

@@ -1,0 +1,1 @@
+"""The code, the output folder and what a node leaves there."""

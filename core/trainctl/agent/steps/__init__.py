@@ -1,0 +1,1 @@
+"""The Plan's steps, and what they make."""

@@ -1,0 +1,1 @@
+"""One attempt on one node: its workers and services."""
