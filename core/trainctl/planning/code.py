@@ -7,16 +7,11 @@ import posixpath
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar
-
-import attrs
 
 from trainctl.config.convert import local_path
 from trainctl.config.nodes import Node
 from trainctl.model.job import Job, Source
 from trainctl.snapshot import Snapshot, Tree, redact_url, take_snapshot
-
-S = TypeVar("S", bound=Source)
 
 
 def snapshot_code(
@@ -71,15 +66,3 @@ def _tree(source: Source, node: Node, to: str) -> Tree:
     is_remote = re.match(r"[^/]+:", source.git)  # As git tells a URL or HOST:PATH from a path.
     git = source.git if is_remote else local_path(node.entries()["git"])
     return Tree(git=git, ref=source.ref, to=to)
-
-
-def without_logins(job: Job) -> Job:
-    """The job with no password or token left in its git URLs."""
-
-    def redacted(source: S) -> S:
-        return attrs.evolve(source, git=source.git and redact_url(source.git))
-
-    if job.code is None:
-        return job
-    overlay = tuple(map(redacted, job.code.overlay))
-    return attrs.evolve(job, code=attrs.evolve(redacted(job.code), overlay=overlay))

@@ -1,4 +1,4 @@
-"""The planner: settle the configuration, ask the hooks, and snapshot the code."""
+"""Make a Plan: resolve the job, then name a run of it, ask the hooks and stage its files."""
 
 from __future__ import annotations
 
@@ -10,25 +10,19 @@ from typing import Any
 import attrs
 
 from trainctl import builtin
-from trainctl.config.layers import settle
-from trainctl.config.nodes import from_python
 from trainctl.config.recipe import Recipe
 from trainctl.errors import UsageError
-from trainctl.home import state_home
 from trainctl.model.items import EnvVar, Label, Mount, Piece
-from trainctl.model.machine import LOCAL, Machine, Options
+from trainctl.model.machine import LOCAL, Machine
 from trainctl.model.plan import Context, Plan
-from trainctl.planning.code import snapshot_code, without_logins
 from trainctl.planning.hooks import asking
 from trainctl.planning.hooks.selection import select_plugins
-from trainctl.planning.payload import agent_blob
 from trainctl.planning.resolve import storage
-from trainctl.planning.resolve.command import worker_command
-from trainctl.planning.resolve.place import at_site, choose_place
-from trainctl.planning.resolve.sources import gather
+from trainctl.planning.resolve.job import Resolved, resolve
+from trainctl.planning.resolve.place import at_site
 from trainctl.planning.secrets import refuse_leaks
+from trainctl.planning.staging import Staging
 from trainctl.registry import Registry
-from trainctl.scheduler import Scheduler
 
 
 def plan(
@@ -51,58 +45,44 @@ def plan(
     """
     if not isinstance(recipe, Recipe):
         raise UsageError("plan takes a Recipe, from `load_recipe(PATH)` or `Recipe(KEYS)`")
-    registry = registry or Registry()
-    sources = gather(recipe, backend, target, options or {}, set or {}, registry)
-    place = choose_place(sources, registry)
-    local = place.scheduler.family == LOCAL
-    settled = settle(sources.site, sources.own, recipe.root, local=local)
-    job = without_logins(settled.job)
-    command_origin = settled.keys["run"].where
-    command = worker_command(job.run, _words(args, recipe), command_origin)
+    resolved = resolve(
+        recipe,
+        registry or Registry(),
+        backend=backend,
+        target=target,
+        options=options,
+        set=set,
+        args=args,
+    )
+    return name_run(resolved, Staging(offline=offline), output_dir)
 
-    site = place.scheduler.site(job, place.machine, place.options, offline=offline)
-    machine = at_site(place, site)
-    run_id = _new_run_id()
-    bound = storage.requested_mounts(settled, local=local)
+
+def name_run(
+    resolved: Resolved, staging: Staging, output_dir: str | os.PathLike[str] | None = None
+) -> Plan:
+    """The Plan of one new run. Hooks see its id, so they are asked anew for every run."""
+    settled, place, offline = resolved.settled, resolved.place, staging.offline
+    local = place.scheduler.family == LOCAL
     resumed = os.fspath(output_dir) if output_dir else None
     if resumed and local:
         resumed = os.path.abspath(resumed)
-    output = storage.choose_output(
-        settled, bound, site, run_id, resumed, local=local, offline=offline
-    )
-    ctx = Context(
-        run_id=run_id,
-        job=job,
-        backend=sources.backend.value.name,
-        target=target,
-        scheduler=place.scheduler.name,
-        family=place.scheduler.family,
-        machine=machine,
-        options=place.options,
-        site=site,
-        procs_per_node=job.procs_per_node or _default_workers(machine),
-        command=command,
-        mounts=tuple(bound),
-        output_dir=output.folder,
-        output_lasts=output.lasts,
-    )
+    ctx, output_root = _context(resolved, staging, resumed)
 
-    plugins = select_plugins(place, machine, settled, registry)
-    warnings = [*sources.warnings, *asking.validate(plugins, ctx)]
+    plugins = select_plugins(place, ctx.machine, settled, resolved.registry)
+    warnings = [*resolved.warnings, *asking.validate(plugins, ctx)]
     env = asking.ask(plugins, "environment", ctx, EnvVar)
     resources = asking.ask(plugins, "resources", ctx, Mount, Label, Piece)
     added = [item for item in resources if isinstance(item, Mount)]
-    mounts, unbound = storage.all_mounts(settled, bound, added, offline=offline)
+    mounts, unbound = storage.all_mounts(settled, ctx.mounts, added, offline=offline)
     if local and not offline:
-        storage.require_folders(bound)
+        storage.require_folders(ctx.mounts)
     origin = place.machine_plugin or builtin.NAME
-    pieces = [attrs.evolve(piece, origin=origin) for piece in machine.pieces]
+    pieces = [attrs.evolve(piece, origin=origin) for piece in ctx.machine.pieces]
     pieces += [item for item in resources if isinstance(item, Piece)]
     work = asking.collect_work(plugins, ctx, settled)
 
-    home = state_home()
-    unsent = [output.root, output.folder, site.storage, *(secret.file for secret in job.secrets)]
-    code, notes = snapshot_code(settled.job, settled.keys["code"], home, unsent, offline=offline)
+    # Last, so that a job which is refused packs nothing.
+    code, notes = staging.code(settled, unsent=[output_root, resumed, ctx.site.storage])
     result = Plan(
         **attrs.asdict(attrs.evolve(ctx, mounts=mounts), recurse=False),
         created=time.time(),
@@ -116,8 +96,8 @@ def plan(
         pieces=tuple(piece for piece in pieces if piece.family == ctx.family),
         rules=asking.rules(plugins, ctx),
         warnings=tuple(dict.fromkeys([*warnings, *unbound, *work.warnings, *notes])),
-        command_origin=command_origin,
-        agent=agent_blob(home),
+        command_origin=settled.keys["run"].where,
+        agent=staging.agent,
         code=code,
         offline=offline,
     )
@@ -125,23 +105,34 @@ def plan(
     return result
 
 
-def resolve_place(
-    backend: str | None,
-    target: str | None,
-    options: Mapping[str, Any] | None,
-    registry: Registry,
-) -> tuple[Scheduler, Options]:
-    """The scheduler and options that a run would have, with no recipe."""
-    sources = gather(Recipe({}), backend, target, options or {}, {}, registry)
-    place = choose_place(sources, registry)
-    return place.scheduler, place.options
-
-
-def _words(args: Sequence[Any], recipe: Recipe) -> list[str]:
-    nodes = from_python(args, "args", recipe.folder).value
-    if not isinstance(nodes, list) or not all(isinstance(node.value, str) for node in nodes):
-        raise UsageError("args must be a list of words, such as ['--lr', 0.1]")
-    return [str(node.value) for node in nodes]
+def _context(resolved: Resolved, staging: Staging, resumed: str | None) -> tuple[Context, str]:
+    """What the hooks see, and the folder that holds the outputs of such runs."""
+    job, place = resolved.job, resolved.place
+    local = place.scheduler.family == LOCAL
+    site = staging.site(job, place)
+    machine = at_site(place, site)
+    run_id = _new_run_id()
+    bound = storage.requested_mounts(resolved.settled, local=local)
+    output = storage.choose_output(
+        resolved.settled, bound, site, run_id, resumed, local=local, offline=staging.offline
+    )
+    ctx = Context(
+        run_id=run_id,
+        job=job,
+        backend=resolved.backend,
+        target=resolved.target,
+        scheduler=place.scheduler.name,
+        family=place.scheduler.family,
+        machine=machine,
+        options=place.options,
+        site=site,
+        procs_per_node=job.procs_per_node or _default_workers(machine),
+        command=resolved.command,
+        mounts=tuple(bound),
+        output_dir=output.folder,
+        output_lasts=output.lasts,
+    )
+    return ctx, output.root
 
 
 def _new_run_id() -> str:

@@ -1,0 +1,67 @@
+"""The slow parts of planning, which many runs can share: the site, the code and the agent."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import attrs
+
+from trainctl.config.layers import Settled
+from trainctl.home import state_home
+from trainctl.model.job import Job
+from trainctl.model.plan import Site
+from trainctl.planning.code import snapshot_code
+from trainctl.planning.payload import agent_blob
+from trainctl.planning.resolve.place import Place
+from trainctl.snapshot import Blob, Snapshot
+
+T = TypeVar("T")
+
+
+class Staging:
+    """The discovered site and the stored files, for the runs that are planned together.
+
+    Each is made when a run first needs it, and again only for a run that would get another.
+    """
+
+    def __init__(self, *, offline: bool = False) -> None:
+        self.offline = offline
+        self._sites: list[tuple[object, Site]] = []
+        self._snapshots: list[tuple[object, tuple[Snapshot | None, list[str]]]] = []
+
+    def site(self, job: Job, place: Place) -> Site:
+        # What the program is given says nothing of where it runs.
+        demands = attrs.evolve(job, run="true", env={}, labels={}, name="job")
+        return _once(
+            self._sites,
+            (place.scheduler.name, place.machine, place.options, demands),
+            lambda: place.scheduler.site(job, place.machine, place.options, offline=self.offline),
+        )
+
+    def code(
+        self, settled: Settled, unsent: Sequence[str | None]
+    ) -> tuple[Snapshot | None, list[str]]:
+        """The snapshot and warnings. `unsent` paths are left out, and so are secrets' files."""
+        job, node = settled.job, settled.keys["code"]
+        unsent = [*unsent, *(secret.file for secret in job.secrets)]
+        return _once(
+            self._snapshots,
+            (job.code, node.folder, job.persist, unsent),
+            lambda: snapshot_code(job, node, state_home(), unsent, offline=self.offline),
+        )
+
+    @functools.cached_property
+    def agent(self) -> Blob:
+        return agent_blob(state_home())
+
+
+def _once(made: list[tuple[object, T]], inputs: object, make: Callable[[], T]) -> T:
+    """A list serves as the cache, since jobs and options cannot be hashed."""
+    for earlier, value in made:
+        if earlier == inputs:
+            return value
+    value = make()
+    made.append((inputs, value))
+    return value
