@@ -221,6 +221,11 @@ class Registry:
         return next(filter(None, ([c for c in claims if test(c.value)] for test in tests)), [])
 
 
+def own_version(registry: Registry) -> str | None:
+    """trainctl's version, which came with its entry points. None if it is not installed."""
+    return next((p.entry.version for p in registry._plugins if p.entry and p.is_built_in), None)
+
+
 def _imported(entry: EntryPoint) -> object:
     module, _, inside = entry.target.partition("[")[0].replace(" ", "").partition(":")
     found = importlib.import_module(module)

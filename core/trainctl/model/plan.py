@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 import attrs
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 P = TypeVar("P", bound=Piece)
 
 PHASES = ("setup_network", "sync_code", "install_dependencies", "compile", "finalize")
+DESCRIPTION_FORMAT = 1
 
 
 @attrs.frozen(kw_only=True)
@@ -60,6 +61,18 @@ class Context:
         return self.job.nodes * self.procs_per_node
 
 
+class Submitted(TypedDict):
+    """Who asked for a run and for what, as JSON with secrets' values and URLs' logins masked."""
+
+    owner: str
+    version: str | None
+    labels: dict[str, str]
+    command: list[str]
+    recipe: dict[str, Any]
+    args: list[str]
+    options: dict[str, Any]
+
+
 @attrs.frozen(kw_only=True)
 class Plan(Context):
     """Everything about a run, before anything is sent. It holds no secret's value."""
@@ -80,6 +93,7 @@ class Plan(Context):
     """The agent's zipapp."""
     code: Snapshot | None
     """None with `code: none`. An offline plan leaves out what it would have to fetch."""
+    _submitted: Submitted
     offline: bool = False
     """It may hold placeholders, so it can be read but not submitted."""
 
@@ -90,6 +104,7 @@ class Plan(Context):
 
     @property
     def info(self) -> RunInfo:
+        submitted = self._submitted
         return RunInfo(
             id=self.run_id,
             name=self.job.name,
@@ -99,7 +114,30 @@ class Plan(Context):
             nodes=self.job.nodes,
             output_dir=self.output_dir,
             created=self.created,
+            owner=submitted["owner"],
+            labels=dict(submitted["labels"]),
+            image=submitted["recipe"]["image"],
+            command=tuple(submitted["command"]),
+            commit=self.code.commit if self.code else None,
+            dirty=self.code.dirty if self.code else None,
         )
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """What the run says of itself, ready for JSON: in its record, and beside its artifacts."""
+        submitted = self._submitted
+        return {
+            "format": DESCRIPTION_FORMAT,
+            "info": self.info.to_json(),
+            "version": submitted["version"],
+            "recipe": submitted["recipe"],
+            "args": submitted["args"],
+            "options": submitted["options"],
+            "snapshot": [pack.digest for pack in self.code.packs] if self.code else None,
+            "procs_per_node": self.procs_per_node,
+            "launcher": self.job.launcher,
+            "output_lasts": self.output_lasts,
+        }
 
     def pieces_of(self, kind: type[P]) -> tuple[P, ...]:
         return tuple(piece for piece in self.pieces if isinstance(piece, kind))

@@ -8,6 +8,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import attrs
+
 from trainctl.config.convert import local_path
 from trainctl.config.nodes import Node
 from trainctl.model.job import Job, Source
@@ -38,6 +40,8 @@ def snapshot_code(
         exclude=[posixpath.join(job.code.cwd, path) for path in job.persist],
         exclude_folders=[*(Path(path) for path in unsent if path), *private],
     )
+    if unfetched:  # The commit would be another tree's, or say too little.
+        snapshot = attrs.evolve(snapshot, commit=None, dirty=None)
     notes = [f"{redact_url(str(tree.git))} is fetched only by `run`" for tree in unfetched]
     if private:
         notes.append(

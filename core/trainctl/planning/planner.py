@@ -15,6 +15,7 @@ from trainctl.errors import UsageError
 from trainctl.model.items import EnvVar, Label, Mount, Piece
 from trainctl.model.machine import LOCAL, Machine
 from trainctl.model.plan import Context, Plan
+from trainctl.planning.description import describe
 from trainctl.planning.hooks import asking
 from trainctl.planning.hooks.selection import select_plugins
 from trainctl.planning.resolve import storage
@@ -79,10 +80,13 @@ def name_run(
     origin = place.machine_plugin or builtin.NAME
     pieces = [attrs.evolve(piece, origin=origin) for piece in ctx.machine.pieces]
     pieces += [item for item in resources if isinstance(item, Piece)]
+    labels = asking.labels(settled, [item for item in resources if isinstance(item, Label)])
     work = asking.collect_work(plugins, ctx, settled)
 
     # Last, so that a job which is refused packs nothing.
     code, notes = staging.code(settled, unsent=[output_root, resumed, ctx.site.storage])
+    if code and code.commit:
+        env.insert(0, EnvVar("TRAINCTL_GIT_COMMIT", code.commit, origin=builtin.NAME))
     result = Plan(
         **attrs.asdict(attrs.evolve(ctx, mounts=mounts), recurse=False),
         created=time.time(),
@@ -92,13 +96,14 @@ def name_run(
         wrappers=work.wrappers,
         env=tuple(env),
         user_env=asking.user_env(settled),
-        labels=asking.labels(settled, [i for i in resources if isinstance(i, Label)]),
+        labels=labels,
         pieces=tuple(piece for piece in pieces if piece.family == ctx.family),
         rules=asking.rules(plugins, ctx),
         warnings=tuple(dict.fromkeys([*warnings, *unbound, *work.warnings, *notes])),
         command_origin=settled.keys["run"].where,
         agent=staging.agent,
         code=code,
+        submitted=describe(resolved, labels),
         offline=offline,
     )
     refuse_leaks(result)

@@ -52,16 +52,21 @@ def _read(secret: Secret) -> str | None:
     return data.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
 
 
-def refuse_leaks(plan: Plan) -> None:
-    """A plan is stored and shown, so a secret pasted into it would be too."""
-    for secret in plan.job.secrets:
+def sought_values(job: Job) -> Iterator[tuple[Secret, str]]:
+    """The secrets whose values can be looked for in other text."""
+    for secret in job.secrets:
         value = None
         # A pipe can be read only once, and submitting reports a file that cannot be read.
         if not secret.file or os.path.isfile(secret.file):
             with contextlib.suppress(UsageError):
                 value = _read(secret)
-        if not value or len(value) < _SHORTEST_SOUGHT:
-            continue
+        if value and len(value) >= _SHORTEST_SOUGHT:
+            yield secret, value
+
+
+def refuse_leaks(plan: Plan) -> None:
+    """A plan is stored and shown, so a secret pasted into it would be too."""
+    for secret, value in sought_values(plan.job):
         for part, holder in _parts(plan).items():
             if any(value in text for text in _texts(holder)):
                 raise UsageError(

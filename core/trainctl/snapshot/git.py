@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 # Hooks and `git rebase --exec` set these, and they would point git at the caller's repository.
@@ -40,6 +41,13 @@ class GitError(Exception):
 
 
 def run_git(arguments: Sequence[str], folder: str | Path) -> str:
+    with running_git(arguments, folder) as output:
+        return output()
+
+
+@contextlib.contextmanager
+def running_git(arguments: Sequence[str], folder: str | Path) -> Iterator[Callable[[], str]]:
+    """Start git, and give a function that waits for its output. It does not outlive the block."""
     import subprocess
 
     environment = _GIVE_UP_WHEN_STALLED | {
@@ -47,21 +55,36 @@ def run_git(arguments: Sequence[str], folder: str | Path) -> str:
     }
     attended = os.isatty(0) and os.isatty(2)
     try:
-        result = subprocess.run(
+        process = subprocess.Popen(
             ["git", *arguments],
             cwd=folder,
             env=environment if attended else environment | _NO_PROMPTS,
             stdin=subprocess.DEVNULL,
-            capture_output=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             # ssh prompts on /dev/tty, which a new session does not have.
             start_new_session=not attended,
         )
     except OSError as error:
         raise GitError(f"cannot run git: {error.strerror}") from None
-    if result.returncode != 0:
-        message = result.stderr.decode(errors="replace").strip()
-        raise GitError(message or f"git exited with {result.returncode}")
-    return os.fsdecode(result.stdout)
+
+    def output() -> str:
+        stdout, stderr = process.communicate()
+        if process.returncode != 0:
+            message = stderr.decode(errors="replace").strip()
+            raise GitError(message or f"git exited with {process.returncode}")
+        return os.fsdecode(stdout)
+
+    with process:
+        try:
+            yield output
+        finally:
+            process.kill()
+
+
+def in_repository(folder: str | Path) -> bool:
+    """Whether git is worth asking about a folder. Starting it takes longer than looking."""
+    return any(os.path.exists(place / ".git") for place in (Path(folder), *Path(folder).parents))
 
 
 def redact_url(url: str) -> str:

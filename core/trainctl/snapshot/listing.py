@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from trainctl.errors import UsageError
-from trainctl.snapshot.git import GitError, run_git
+from trainctl.snapshot.git import GitError, in_repository, run_git
 from trainctl.snapshot.ignore import IgnoreRules
 
 Entries = dict[str, os.stat_result]
@@ -30,6 +30,10 @@ class Listing:
     def __init__(self, root: str, excluded: Iterable[str], limit: int) -> None:
         self.entries: Entries = {}
         self.warnings: list[str] = []
+        self.is_from_git = False
+        """git listed `root`, which is thus in a repository that does not ignore it."""
+        self.has_untracked = False
+        """Some of the entries are in no commit."""
         self._root = os.path.join(root, "")
         self._excluded = frozenset(excluded)
         self._limit = limit
@@ -44,13 +48,15 @@ class Listing:
 
     def _add_tree(self, folder: str, gitignore: IgnoreRules) -> None:
         place = Path(self._root + folder)
+        if not in_repository(place):
+            self._walk(folder, gitignore)
+            return
         try:
             tracked, submodules, untracked = self._ask_git(folder)
         except GitError as error:
-            if any((parent / ".git").exists() for parent in (place, *place.parents)):
-                self.warnings.append(
-                    f"git cannot list {place}, so only the ignore files inside it apply: {error}"
-                )
+            self.warnings.append(
+                f"git cannot list {place}, so only the ignore files inside it apply: {error}"
+            )
             self._walk(folder, gitignore)
             return
         if not (tracked or submodules or untracked or (place / ".git").exists()):
@@ -58,9 +64,12 @@ class Listing:
             self._walk(folder, gitignore)
             return
 
+        if not folder:
+            self.is_from_git = True
         replaced_by_folders = [path + "/" for path in tracked if self._add_file(path)]
         for path in submodules:
             self._add_submodule(path)
+        tracked_count = len(self.entries)
         for path in untracked + self._untracked_inside(folder, replaced_by_folders):
             if self._in_environment(path[: path.rfind("/") + 1], folder):
                 continue
@@ -68,6 +77,7 @@ class Listing:
                 self._add_file(path)
             elif self._rules_in(path) is not None:
                 self._add_tree(path, IgnoreRules())  # git names a nested repository as a folder.
+        self.has_untracked |= len(self.entries) > tracked_count
 
     def _ask_git(self, folder: str) -> tuple[list[str], list[str], list[str]]:
         """The tracked files, the submodules and the untracked files."""

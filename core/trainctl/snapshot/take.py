@@ -18,6 +18,7 @@ from trainctl.snapshot import limits
 from trainctl.snapshot.git import redact_url
 from trainctl.snapshot.listing import Entries, Listing
 from trainctl.snapshot.packing import pack_tree
+from trainctl.snapshot.revision import Revision, reading_revision
 from trainctl.snapshot.store import Blob
 
 _LINKS_NAMED = 5
@@ -43,10 +44,16 @@ class Snapshot:
     size: int
     commits: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    commit: str | None = None
+    """The commit of the first tree; None outside git."""
+    dirty: bool | None = None
+    """Whether the files differ from `commit`, by an edit, a new file or a further tree."""
 
 
 @attrs.frozen
 class _Layer:
+    """The files that one tree gives to a snapshot."""
+
     root: str
     prefix: str  # Empty, or ending in a slash.
     entries: Entries
@@ -86,6 +93,7 @@ def _take(
     hidden = [os.path.realpath(folder) for folder in exclude_folders]
     layers: list[_Layer] = []
     commits, warnings = [], []
+    commit, dirty = None, False
     for tree in trees:
         prefix = _prefix(tree.to)
         root = _root(tree, home)
@@ -99,7 +107,11 @@ def _take(
                 "use a folder inside it or beside it"
             )
         left_out = [*_below(prefix, excluded), *_below(os.path.join(root, ""), hidden)]
-        listing = Listing(root, left_out, limits.MAX_FILES)
+        if layers:
+            listing = Listing(root, left_out, limits.MAX_FILES)
+            dirty = dirty or bool(listing.entries)
+        else:
+            listing, (commit, dirty) = _list_with_revision(tree, root, left_out)
         warnings += listing.warnings
         layer = _Layer(root, prefix, listing.entries)
         limits.check_limits(layer.entries)
@@ -122,7 +134,18 @@ def _take(
         size=sum(sizes),
         commits=tuple(commits),
         warnings=tuple(warnings),
+        commit=commit,
+        dirty=dirty if commit else None,
     )
+
+
+def _list_with_revision(tree: Tree, root: str, left_out: list[str]) -> tuple[Listing, Revision]:
+    if tree.git is not None:  # Its checkout is named by the commit, and never changes.
+        return Listing(root, left_out, limits.MAX_FILES), (os.path.basename(root), False)
+    with reading_revision(root) as revision:
+        listing = Listing(root, left_out, limits.MAX_FILES)
+        commit, edited = revision() if listing.is_from_git else (None, False)
+    return listing, (commit, edited or listing.has_untracked)
 
 
 def _prefix(to: str) -> str:
