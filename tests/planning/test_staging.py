@@ -55,3 +55,13 @@ def test_a_job_that_is_refused_packs_nothing(planner):
     with pytest.raises(UsageError):
         planner("run: t\nplugins: [p]", plugins={"p": plugin(validate=[Problem("no")])})
     assert not (planner.sandbox.state / "blobs").exists()
+
+
+def test_a_run_mends_stored_files_that_kept_their_size_and_lost_their_content(sandbox):
+    sandbox.recipe(run="echo trained")
+    sandbox.cli("plan", code=0)
+    blobs = list(sandbox.state.glob("blobs/*"))
+    assert len(blobs) == 2  # The agent and the code.
+    for path in blobs:
+        path.write_bytes(bytes(path.stat().st_size))
+    assert "trained" in sandbox.cli("run", code=0).stdout

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from trainctl.agent.files.packs import file_digest, unpack
 from trainctl.errors import UsageError
-from trainctl.snapshot import Tree, limits, packing, redact_url, store_bytes, take_snapshot
+from trainctl.snapshot import Tree, limits, packing, redact_url, store, store_bytes, take_snapshot
 
 
 @pytest.fixture(autouse=True)
@@ -280,6 +280,40 @@ def test_only_the_pack_of_a_changed_file_is_built_again(large_code, home, packed
     assert len(packed) < 200
     assert second.id != first.id
     assert contents(second, home)["3/3"] == "y" * before.st_size
+
+
+@pytest.fixture
+def settled(monkeypatch):
+    """Files count as old enough to be trusted."""
+    now = time.time_ns
+    monkeypatch.setattr(time, "time_ns", lambda: now() + 10**10)
+
+
+@pytest.mark.parametrize("keeps_its_time", [False, True])
+def test_a_pack_that_lost_its_content_is_built_again(large_code, home, settled, keeps_its_time):
+    first = take_snapshot([Tree(large_code)], home)
+    for blob in first.packs[:2]:  # One as it was built, and one as it was reused.
+        before = blob.path.stat()
+        blob.path.write_bytes(bytes(blob.size))
+        while keeps_its_time:
+            os.utime(blob.path, ns=(before.st_atime_ns, before.st_mtime_ns))
+            if blob.path.stat().st_ctime_ns != before.st_ctime_ns:
+                break
+        assert take_snapshot([Tree(large_code)], home) == first
+        assert file_digest(str(blob.path)) == blob.digest
+
+
+def test_packs_are_read_again_only_after_a_reboot(large_code, home, settled, packed, monkeypatch):
+    first, read = take_snapshot([Tree(large_code)], home), []
+    packed.clear()
+    monkeypatch.setattr(store, "file_digest", lambda path: read.append(path) or file_digest(path))
+    for _ in range(2):
+        assert take_snapshot([Tree(large_code)], home) == first
+    assert read == []
+    monkeypatch.setattr(store, "_boot_id", lambda: "another")
+    for _ in range(2):
+        assert take_snapshot([Tree(large_code)], home) == first
+    assert (len(read), packed) == (len(first.packs), [])
 
 
 def test_a_new_file_leaves_the_other_packs_alone(large_code, home):

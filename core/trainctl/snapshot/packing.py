@@ -10,7 +10,7 @@ from pathlib import Path
 
 from trainctl.agent.files.packs import write_pack
 from trainctl.snapshot.listing import Entries
-from trainctl.snapshot.store import Blob, private_folder, publish, reuse, scratch_file
+from trainctl.snapshot.store import Blob, private_folder, publish, reuse, scratch_file, stamp_of
 
 _FILES_PER_PACK = 32
 _LARGE = 1024 * 1024
@@ -34,7 +34,11 @@ def pack_tree(root: str, entries: Entries, prefix: str, home: Path, listed_ns: i
     built = iter(_build(root, missing, prefix, blobs))
     packs = [blob or next(built) for blob in reused]
 
-    index = {key: (blob.digest, blob.size) for key, blob in zip(keys, packs, strict=True) if key}
+    index = {
+        key: (blob.digest, blob.size, stamp_of(blob))
+        for key, blob in zip(keys, packs, strict=True)
+        if key
+    }
     if index != known:
         with scratch_file(index_path.parent) as scratch:
             scratch.write_text(json.dumps(index))
@@ -72,9 +76,10 @@ def _stat_key(group: list[str], entries: Entries, listed_ns: int) -> str | None:
     return hashlib.sha256(os.fsencode("".join(fields))).hexdigest()
 
 
-def _read_index(path: Path) -> dict[str, tuple[str, int]]:
+def _read_index(path: Path) -> dict[str, tuple[str, int, str]]:
     try:
-        return {key: (digest, size) for key, (digest, size) in json.loads(path.read_text()).items()}
+        stored = json.loads(path.read_text())
+        return {key: (digest, size, stamp) for key, (digest, size, stamp) in stored.items()}
     except (OSError, ValueError, TypeError, AttributeError):
         return {}  # It only saves time, so a damaged one is as good as none.
 

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import attrs
 
+from trainctl.agent.files.packs import file_digest
+
 
 @attrs.frozen
 class Blob:
+    """A stored file that travels to the nodes, named by the sha256 of its bytes."""
+
     digest: str
     size: int
     path: Path
@@ -50,14 +56,40 @@ def scratch_file(folder: Path) -> Iterator[Path]:
 
 def publish(scratch: Path, digest: str) -> Blob:
     size = scratch.stat().st_size
+    _mark_used(scratch)
     return Blob(digest, size, scratch.replace(scratch.with_name(digest)))
 
 
-def reuse(blobs: Path, digest: str, size: int) -> Blob | None:
-    """The blob, marked as used now; None if it was removed or a crash cut it short."""
-    path = blobs / digest
+def reuse(blobs: Path, digest: str, size: int, stamp: str | None = None) -> Blob | None:
+    """The blob, marked as used now; None if it was removed or damaged.
+
+    It is read through, unless it still has the `stamp` that `stamp_of` gave when it was whole.
+    """
+    blob = Blob(digest, size, blobs / digest)
     try:
-        os.utime(path)
-        return Blob(digest, size, path) if os.stat(path).st_size == size else None
+        if stamp_of(blob) != stamp and file_digest(str(blob.path)) != digest:
+            return None
+        _mark_used(blob.path)
+        return blob if os.stat(blob.path).st_size == size else None
     except FileNotFoundError:
         return None
+
+
+def stamp_of(blob: Blob) -> str:
+    """Text that changes when the blob is written to, and when a crash may have lost its bytes."""
+    found = os.stat(blob.path)
+    return f"{_boot_id()} {found.st_ino} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
+
+
+def _mark_used(path: Path) -> None:
+    # A moment ago, so that a write within the file system's current tick still changes the time.
+    used = time.time() - 2
+    os.utime(path, (used, used))
+
+
+@functools.cache
+def _boot_id() -> str:
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:  # Only Linux has one. Elsewhere a blob is read again each day.
+        return time.strftime("%F")
