@@ -23,6 +23,7 @@ Registrable = TypeVar("Registrable", Backend, Scheduler, Machine)
 
 GROUP = "trainctl"
 HOOKS = tuple(name for name in vars(hookspecs) if name.startswith("trainctl_"))
+_ORDERING_FLAGS = ("tryfirst", "trylast", "wrapper", "hookwrapper")
 _REGISTERED_BY = {
     Backend: "trainctl_backends",
     Scheduler: "trainctl_schedulers",
@@ -40,6 +41,16 @@ class Hooks:
         for namespace in reversed(namespaces):  # pluggy calls the last one first.
             self._refuse_misspelt(namespace)
             self._manager.register(namespace)
+        found = {hook: getattr(self._manager.hook, hook).get_hookimpls() for hook in HOOKS}
+        self.implemented = [hook for hook in HOOKS if found[hook]]
+        self.warnings = [
+            f"plugin {name!r}: `{flag}` on {hook} has no effect on other plugins, since each is "
+            "asked alone; place a step or wrapper with `before`, `after` or `replaces`"
+            for hook in HOOKS
+            for implementation in found[hook]
+            for flag in _ORDERING_FLAGS
+            if getattr(implementation, flag)
+        ]
 
     def _refuse_misspelt(self, namespace: object) -> None:
         for name in dir(namespace):
@@ -51,14 +62,12 @@ class Hooks:
             if marked is None and named_as_hook and inspect.isroutine(getattr(namespace, name)):
                 raise ValueError(f"{name} lacks the decorator @trainctl.hookimpl")
 
-    @property
-    def implemented(self) -> list[str]:
-        return [hook for hook in HOOKS if getattr(self._manager.hook, hook).get_hookimpls()]
-
     def call(self, hook: str, kinds: tuple[type, ...], **arguments: Any) -> list[Any]:
         """The items that the hook gives, which must be of `kinds`."""
         try:
             answers = getattr(self._manager.hook, hook)(**arguments)
+            # What a pluggy wrapper returns takes the place of the list of answers.
+            answers = () if answers is None else _as_list(answers)
             items = [item for answer in answers for item in _as_list(answer)]
         except TrainctlError:
             raise

@@ -18,6 +18,7 @@ from trainctl.model.plan import Context, Plan
 from trainctl.planning.description import describe
 from trainctl.planning.hooks import asking
 from trainctl.planning.hooks.selection import select_plugins
+from trainctl.planning.hooks.steps import collect_work
 from trainctl.planning.resolve import storage
 from trainctl.planning.resolve.job import Resolved, resolve
 from trainctl.planning.resolve.place import at_site
@@ -70,9 +71,10 @@ def name_run(
     ctx, output_root = _context(resolved, staging, resumed)
 
     plugins = select_plugins(place, ctx.machine, settled, resolved.registry)
-    warnings = [*resolved.warnings, *asking.validate(plugins, ctx)]
-    env = asking.ask(plugins, "environment", ctx, EnvVar)
-    resources = asking.ask(plugins, "resources", ctx, Mount, Label, Piece)
+    asker = asking.Asker(plugins, ctx)
+    warnings = [*resolved.warnings, *asker.validate()]
+    env = asker.ask("environment", EnvVar)
+    resources = asker.ask("resources", Mount, Label, Piece)
     added = [item for item in resources if isinstance(item, Mount)]
     mounts, unbound = storage.all_mounts(settled, ctx.mounts, added, offline=offline)
     if local and not offline:
@@ -81,7 +83,7 @@ def name_run(
     pieces = [attrs.evolve(piece, origin=origin) for piece in ctx.machine.pieces]
     pieces += [item for item in resources if isinstance(item, Piece)]
     labels = asking.labels(settled, [item for item in resources if isinstance(item, Label)])
-    work = asking.collect_work(plugins, ctx, settled)
+    work = collect_work(asker, settled)
 
     # Last, so that a job which is refused packs nothing.
     code, notes = staging.code(settled, unsent=[output_root, resumed, ctx.site.storage])
@@ -98,7 +100,7 @@ def name_run(
         user_env=asking.user_env(settled),
         labels=labels,
         pieces=tuple(piece for piece in pieces if piece.family == ctx.family),
-        rules=asking.rules(plugins, ctx),
+        rules=asker.rules(),
         warnings=tuple(dict.fromkeys([*warnings, *unbound, *work.warnings, *notes])),
         command_origin=settled.keys["run"].where,
         agent=staging.agent,

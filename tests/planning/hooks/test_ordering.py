@@ -63,3 +63,23 @@ def test_core_goes_first_in_installing_and_last_in_networking(planner):
     steps = planner(recipe, plugins={"p": hooks}).steps
     assert names(steps["install_dependencies"]) == ["core.activate", "mirror", "setup.1"]
     assert names(steps["setup_network"]) == ["net", "check.shm", "check.disk"]
+
+
+@pytest.mark.parametrize("selected", ["[ends, builds, rehearses]", "[rehearses, builds, ends]"])
+def test_rehearsals_follow_every_plugins_steps_and_the_one_that_ends_the_run_is_last(
+    planner, selected
+):
+    plugins = {
+        "ends": plugin(compile=[step("extract", rehearsal=True), step("end", ends_run=True)]),
+        "builds": plugin(compile=[step("build")]),
+        "rehearses": plugin(compile=[step("warm", rehearsal=True), step("upload")]),
+    }
+    plan = planner(f"run: t\ncompile: [make]\nplugins: {selected}", plugins=plugins)
+    assert names(plan.steps["compile"]) == [
+        "build",
+        "compile.1",
+        "warm",
+        "upload",
+        "extract",
+        "end",
+    ]

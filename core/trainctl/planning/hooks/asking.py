@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 
@@ -15,43 +15,67 @@ from trainctl.errors import TrainctlError, UsageError
 from trainctl.model.fields import item_name, variable_name
 from trainctl.model.items import EnvVar, Label, Mount, Piece, Problem, Rule, Step, Wrapper
 from trainctl.model.job import EnvEdit
-from trainctl.model.plan import PHASES, Context
-from trainctl.planning.hooks.ordering import Arranger
+from trainctl.model.plan import Context
+from trainctl.planning.hooks.changes import Contents
 from trainctl.registry import Hooks
 
-_RECIPE_LISTS = {
-    "install_dependencies": "setup",
-    "compile": "compile",
-    "finalize": "finalize",
-    "services": "services",
-}
 
+class Asker:
+    """Asks the hooks of one run's plugins, and blames a bad answer on the plugin that gave it."""
 
-class Work(NamedTuple):
-    steps: dict[str, tuple[Step, ...]]
-    services: tuple[Step, ...]
-    wrappers: tuple[Wrapper, ...]
-    warnings: list[str]
+    def __init__(self, plugins: Sequence[Hooks], ctx: Context) -> None:
+        self.ctx = ctx
+        self._plugins = plugins
+        self._contents = Contents(ctx)
 
+    def ask(self, hook: str, *kinds: type) -> list[Any]:
+        """Every plugin's items, each marked with its origin."""
+        return [item for plugin in self._plugins for item in self._answer(plugin, hook, kinds)]
 
-def ask(plugins: Sequence[Hooks], hook: str, ctx: Context, *kinds: type) -> list[Any]:
-    """Every plugin's items, each marked with its origin."""
-    items = []
-    for plugin in plugins:
-        for item in plugin.call(f"trainctl_{hook}", kinds, ctx=ctx):
+    def validate(self) -> list[str]:
+        """The warnings. All the errors are reported together."""
+        warnings = [text for plugin in self._plugins for text in plugin.warnings]
+        errors: list[str] = []
+        for problem in self.ask("validate", Problem):
+            origin = "" if problem.origin == builtin.NAME else f" [{problem.origin}]"
+            (warnings if problem.level == "warning" else errors).append(problem.message + origin)
+        if errors:
+            raise UsageError("\n".join(errors))
+        return warnings
+
+    def rules(self) -> tuple[Rule, ...]:
+        """A later plugin's come first, and hide earlier ones of the same name."""
+        found: dict[str, Rule] = {}
+        for plugin in reversed(self._plugins):
+            for rule in self._answer(plugin, "diagnose", (Rule,)):
+                found.setdefault(rule.name, rule)
+        return tuple(found.values())
+
+    def _answer(self, plugin: Hooks, hook: str, kinds: tuple[type, ...]) -> list[Any]:
+        hook = f"trainctl_{hook}"
+        if hook not in plugin.implemented:
+            return []
+        items = plugin.call(hook, kinds, ctx=self.ctx)
+        if plugin.name != builtin.NAME:
+            self._check(plugin.name, hook, items)
+        return [attrs.evolve(item, origin=plugin.name) for item in items]
+
+    def _check(self, plugin: str, hook: str, items: Sequence[Any]) -> None:
+        if changed := self._contents.first_change():
+            raise TrainctlError(
+                f"plugin {plugin!r}: {hook} changed {changed}, which hooks may only read; "
+                "it must return what it adds, such as an EnvVar from trainctl_environment"
+            )
+        for item in items:
             try:
-                if plugin.name != builtin.NAME:
-                    _check(item)
+                _check_item(item)
             except (ValueError, TypeError, re.error) as error:
                 raise TrainctlError(
-                    f"plugin {plugin.name!r}: trainctl_{hook} gave a bad {type(item).__name__}: "
-                    f"{error}"
+                    f"plugin {plugin!r}: {hook} gave a bad {type(item).__name__}: {error}"
                 ) from None
-            items.append(attrs.evolve(item, origin=plugin.name))
-    return items
 
 
-def _check(item: Any) -> None:
+def _check_item(item: Any) -> None:
     if not isinstance(item, Piece):
         check_types(item)
     if isinstance(item, Step | Wrapper | Mount):
@@ -60,43 +84,6 @@ def _check(item: Any) -> None:
         variable_name(item.name)
     if isinstance(item, Rule):
         re.compile(item.pattern)
-
-
-def validate(plugins: Sequence[Hooks], ctx: Context) -> list[str]:
-    """The warnings. All the errors are reported together."""
-    found: dict[bool, list[str]] = {True: [], False: []}
-    for problem in ask(plugins, "validate", ctx, Problem):
-        origin = "" if problem.origin == builtin.NAME else f" [{problem.origin}]"
-        found[problem.level == "warning"].append(problem.message + origin)
-    if found[False]:
-        raise UsageError("\n".join(found[False]))
-    return found[True]
-
-
-def collect_work(plugins: Sequence[Hooks], ctx: Context, settled: Settled) -> Work:
-    lists = {key: _steps(plugins, ctx, key) for key in (*PHASES, "services")}
-    wrappers = ask(plugins, "launch", ctx, Wrapper)
-    arranger = Arranger({**lists, "launch": wrappers}, builtin.OPTIONAL_STEPS)
-    skip = ctx.job.skip
-    if skip:
-        arranger.check_skipped(skip, settled.keys["skip"].where)
-    steps = {key: arranger.arrange(key, items, skip) for key, items in lists.items()}
-    services = steps.pop("services")
-    return Work(steps, services, arranger.arrange("launch", wrappers, skip), arranger.warnings)
-
-
-def _steps(plugins: Sequence[Hooks], ctx: Context, key: str) -> list[Step]:
-    given: list[Step] = ask(plugins, key, ctx, Step)
-    listed = _RECIPE_LISTS.get(key)
-    own = [
-        attrs.evolve(step, name=step.name or f"{listed}.{number}")
-        for number, step in enumerate(getattr(ctx.job, listed) if listed else (), 1)
-    ]
-    closing = builtin.CLOSING_STEPS.get(key)
-    last = [attrs.evolve(step, origin=builtin.NAME) for step in closing(ctx)] if closing else []
-    # A rehearsal starts the program, so all that builds and checks the program comes first.
-    split = next((i for i, step in enumerate(given) if step.rehearsal or step.ends_run), len(given))
-    return [*given[:split], *own, *last, *given[split:]]
 
 
 def user_env(settled: Settled) -> tuple[EnvVar, ...]:
@@ -120,11 +107,3 @@ def labels(settled: Settled, from_plugins: Sequence[Label]) -> tuple[Label, ...]
         for name, value in settled.job.labels.items()
     ]
     return tuple({label.name: label for label in (*from_plugins, *own)}.values())
-
-
-def rules(plugins: Sequence[Hooks], ctx: Context) -> tuple[Rule, ...]:
-    """A later plugin's come first, and hide earlier ones of the same name."""
-    found: dict[str, Rule] = {}
-    for rule in ask(plugins[::-1], "diagnose", ctx, Rule):
-        found.setdefault(rule.name, rule)
-    return tuple(found.values())
