@@ -30,7 +30,10 @@ def assert_nothing_left(harness: Harness, run_id: str) -> None:
 
 
 class Conformance:
-    """Subclass it as `Test...`, with a fixture `harness`. The nodes need bash and `python3`."""
+    """The tests that every scheduler must pass.
+
+    Subclass it as `Test...`, with a fixture `harness`. The nodes need bash and `python3`.
+    """
 
     def test_the_failing_rank_sets_the_result_and_nothing_is_left(self, harness: Harness) -> None:
         script = f'if [ "$RANK" = 3 ]; then echo "bad batch"; exit 42; fi; {FOREVER}'

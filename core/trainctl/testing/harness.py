@@ -18,11 +18,11 @@ TARGET = "under-test"
 
 
 class Harness:
-    """Runs recipes on one target. Subclass it for a scheduler.
+    """A test's hold on one target: it runs recipes there, and harms them.
 
-    The defaults suit a cluster whose processes are visible on this machine, as in a lab.
-    `shared` is an empty folder that the test and all nodes see at the same path; the target must
-    bring it into containers, by a mount with `always`.
+    Subclass it for a scheduler. The defaults suit a cluster whose processes are visible on this
+    machine, as in a lab. `shared` is an empty folder that the test and all nodes see at the same
+    path; the target must bring it into containers, by a mount with `always`.
     """
 
     def __init__(

@@ -53,6 +53,7 @@ class Sandbox:
         self.home = root / "home"
         self.state = root / "state"
         self.targets = root / "targets.yaml"
+        self.python = sys.executable
         for folder in (self.project, self.home):
             folder.mkdir(parents=True, exist_ok=True)
         self.targets.write_text("{}\n")
@@ -112,7 +113,7 @@ class Sandbox:
             "errors": "surrogateescape",
             **popen,
         }
-        process = subprocess.Popen([sys.executable, "-m", "trainctl", *map(str, args)], **settings)
+        process = subprocess.Popen([self.python, "-m", "trainctl", *map(str, args)], **settings)
         self._started.append(process)
         return process
 
