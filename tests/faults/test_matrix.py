@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import itertools
 import os
 import random
 import re
@@ -17,13 +18,12 @@ from pathlib import Path
 import pytest
 
 import trainctl
+from faults.harnesses import SCHEDULERS
 from trainctl.testing import eventually
 from trainctl.testing.conformance import assert_nothing_left
 
 SEED = os.environ.get("FAULT_SEED", "1")
 TINY_GPT = Path(__file__).resolve().parents[2] / "examples" / "tiny-gpt"
-# The Job replaces one pod, and the JobSet all; the Kubeflow schedulers do one or the other.
-SCHEDULERS = ("local", "slurm", "job", "jobset")
 PHASES = ("setup", "compile", "train")
 NODE_TIMEOUT = 12
 
@@ -205,9 +205,9 @@ NEED_ROOT = (out_of_memory, fill_disk)
 def cells():
     """The sample has each fault but the slowest on `local`, and on one cluster scheduler."""
     choose = random.Random(SEED)
-    clusters = choose.sample(SCHEDULERS[1:], 3)
-    for number, (fault, phases) in enumerate(FAULTS.items()):
-        sample = {(name, choose.choice(phases)) for name in ("local", clusters[number % 3])}
+    clusters = choose.sample(SCHEDULERS[1:], len(SCHEDULERS) - 1)
+    for (fault, phases), cluster in zip(FAULTS.items(), itertools.cycle(clusters)):
+        sample = {(name, choose.choice(phases)) for name in ("local", cluster)}
         for scheduler in SCHEDULERS:
             for phase in phases:
                 marks = [pytest.mark.cluster] * (scheduler != "local" or fault in NEED_ROOT)
