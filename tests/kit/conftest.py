@@ -1,11 +1,9 @@
 import functools
 import os
-import subprocess
-import sys
 
 import pytest
 
-from kit.places import EXAMPLES
+from kit.places import EXAMPLES, pip_install
 
 
 @pytest.fixture(scope="session")
@@ -13,11 +11,7 @@ def _installed(tmp_path_factory):
     @functools.cache
     def folder_of(name):
         folder = tmp_path_factory.mktemp(f"site-{name}")
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-        offline = ["--no-index", "--no-deps", "--no-build-isolation"]
-        subprocess.run(
-            [*pip, *offline, "--target", folder, EXAMPLES / "plugins" / name], check=True
-        )
+        pip_install(EXAMPLES / "plugins" / name, folder)
         return folder
 
     return folder_of
