@@ -4,7 +4,7 @@ BIN := .venv/bin
 JOBS ?= 4
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist worksteal
 
-.PHONY: demo test test-examples test-clusters faults bench lint
+.PHONY: demo test test-examples test-clusters faults surface bench lint
 
 demo: .venv/installed
 	cd examples/tiny-gpt && PATH="$(CURDIR)/$(BIN):$$PATH" trainctl run
@@ -22,6 +22,9 @@ test-clusters: .venv/installed
 
 faults: .venv/installed
 	tests/lab/with-labs $(PYTEST) tests/faults
+
+surface: .venv/installed
+	PYTHONPATH=tests $(BIN)/python -m kit.surface $(NAMES)
 
 bench: .venv/installed .venv-peers/installed
 	tests/lab/with-labs $(BIN)/python benchmarks/run_all.py

@@ -1,10 +1,12 @@
-"""What others may rely on, as lines of text. To record what is new:
+"""What others may rely on, as lines of text. A name is public once public_surface.txt lists it.
 
-    .venv/bin/python tests/kit/surface.py
+    make surface                               lists what users cannot help seeing
+    make surface NAMES=trainctl.Failure.host   and these attributes, methods or signatures
 
 With `--allow-removals` it also drops the lines that no longer hold, which breaks a promise.
 """
 
+import argparse
 import ast
 import importlib
 import inspect
@@ -15,10 +17,12 @@ import sys
 import tempfile
 import typing
 from pathlib import Path
+from unittest import mock
 
 import attrs
 import click
 
+from kit.agent_surface import agent_lines
 from trainctl import Job, Machine, Mount, Registry, Scheduler, hookspecs
 from trainctl.builtin import checks
 from trainctl.cli import main
@@ -31,13 +35,30 @@ from trainctl.testing import Sandbox
 
 RECORD = Path(__file__).with_name("public_surface.txt")
 PLUGINS = [f"trainctl_{name}" for name in ("k8s", "slurm", "kubeflow", "gke_a4x", "aws_trn")]
+PACKAGES = ("trainctl", "trainctl.testing", *PLUGINS)
 # Only trainctl makes these, so their constructors may change.
 RECEIVED = {"Blob", "Context", "LogLine", "Plan", "Run", "Status"}
 
 
 def surface(sandbox):
-    parts = (_python(), _hooks(), _steps(), _commands(), _recipe(), _registered(), _output(sandbox))
-    return {line for part in parts for line in part}
+    """Every line that holds today, listed or not."""
+    parts = (_python(), _hooks(), _steps(), _commands(), _recipe(), _registered())
+    return {line for part in (*parts, _output(sandbox), agent_lines(sandbox)) for line in part}
+
+
+def in_plain_sight(lines):
+    """Those that must be listed. Of Python that is `__all__`, and what a subclass must define."""
+    exported = re.compile(rf"python ({'|'.join(map(re.escape, PACKAGES))})\.\w+($| demands )")
+    return {line for line in lines if not line.startswith("python ") or exported.match(line)}
+
+
+def lines_about(name, lines):
+    """Those that listing a dotted name promises: it, its signature, and a field's keyword."""
+    owner, _, field = name.rpartition(".")
+    about = re.compile(
+        rf"python ({re.escape(name)}|{re.escape(owner)} takes {re.escape(field)})($|[ (])"
+    )
+    return set(filter(about.match, lines))
 
 
 def recorded():
@@ -63,7 +84,7 @@ def call_lines(name, function):
 
 
 def _python():
-    for package in ("trainctl", "trainctl.testing", *PLUGINS):
+    for package in PACKAGES:
         module = importlib.import_module(package)
         for name in module.__all__:
             value, dotted = getattr(module, name), f"python {package}.{name}"
@@ -222,15 +243,28 @@ def _fields(prefix, value):
                 yield from _fields(f"{prefix}{name}.", inner)
 
 
-def record(allow_removals):
+def record(names, allow_removals):
     with tempfile.TemporaryDirectory() as folder:
-        now, before = surface(Sandbox(Path(folder), os.environ)), recorded()
-    RECORD.write_text("\n".join(sorted(now if allow_removals else now | before)) + "\n")
-    print(f"{len(now - before)} added")
+        sandbox = Sandbox(Path(folder), os.environ)
+        with mock.patch.dict(os.environ, sandbox.env, clear=True):
+            now, before = surface(sandbox), recorded()
+    new = in_plain_sight(now) - before
+    exported = [line.split()[1] for line in new if line.startswith("python ")]
+    for name in (*names, *exported):
+        if not (lines := lines_about(name, now)):
+            sys.exit(f"{name} is no attribute, method or function of a public package")
+        new |= lines - before
+    kept = before & now if allow_removals else before
+    RECORD.write_text("\n".join(sorted(kept | new)) + "\n")
+    for line in sorted(new):
+        print(f"added: {line}")
     for line in sorted(before - now):
         print(f"{'dropped' if allow_removals else 'no longer holds'}: {line}")
-    return 1 if before - now and not allow_removals else 0
+    return 1 if kept - now else 0
 
 
 if __name__ == "__main__":
-    sys.exit(record("--allow-removals" in sys.argv[1:]))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--allow-removals", action="store_true")
+    sys.exit(record(**vars(parser.parse_args())))

@@ -2,14 +2,32 @@
 
 import pytest
 
-from kit.surface import call_lines, recorded, surface
+from kit.surface import call_lines, in_plain_sight, lines_about, recorded, surface
 
 
-def test_the_surface_is_what_was_recorded(sandbox):
+def test_what_is_listed_holds_and_what_users_see_is_listed(sandbox):
     now, promised = surface(sandbox), recorded()
-    gone, new = ("\n".join(sorted(lines)) for lines in (promised - now, now - promised))
+    gone = "\n".join(sorted(promised - now))
+    new = "\n".join(sorted(in_plain_sight(now) - promised))
     assert not gone, f"users rely on these, so put them back:\n{gone}"
-    assert not new, f"these are new; if they are for good, run tests/kit/surface.py:\n{new}"
+    assert not new, f"these are new; if they are for good, run `make surface`:\n{new}"
+
+
+def test_a_member_is_public_only_once_it_is_listed():
+    seen = {
+        "python trainctl.Failure",
+        "python trainctl.testing.Sandbox",
+        "python trainctl.Scheduler demands submit",
+        "command run --fast",
+        "event start host",
+    }
+    field = {"python trainctl.Failure.host", "python trainctl.Failure takes host"}
+    method = {"python trainctl.Run.wait()", "python trainctl.Run.wait takes timeout"}
+    others = {"python trainctl.Failure.hosts", "python trainctl.testing.Sandbox.root"}
+    lines = seen | field | method | others
+    assert in_plain_sight(lines) == seen
+    assert lines_about("trainctl.Failure.host", lines) == field
+    assert lines_about("trainctl.Run.wait", lines) == method
 
 
 @pytest.mark.parametrize(
