@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 
 class EntryPoint(NamedTuple):
+    """A name that an installed package gives to one of its objects."""
+
     name: str
     target: str
     """`module` or `module:object`."""
@@ -32,9 +34,8 @@ def entry_points(group: str) -> list[EntryPoint]:
     found: dict[str, list[EntryPoint]] = {}
     for folder in sys.path:
         for record in _listing(folder or "."):
-            stem, suffix = os.path.splitext(record)
-            if suffix in (".dist-info", ".egg-info"):
-                package, version, *_ = [*stem.split("-"), ""]
+            if record.endswith((".dist-info", ".egg-info")):
+                package, version, *_ = [*record.rpartition(".")[0].split("-"), ""]
                 # Of two copies of a package, the first on the path is the one that is imported.
                 if (key := re.sub(r"[_.]+", "_", package).lower()) not in found:
                     pairs = _section(os.path.join(folder, record, "entry_points.txt"), group)
@@ -61,12 +62,14 @@ def _listing(folder: str) -> list[str]:
 
 def _section(path: str, group: str) -> Iterator[tuple[str, str]]:
     try:
-        with open(path, encoding="utf-8", errors="replace") as file:
-            lines = [line.strip() for line in file]
+        with open(path, "rb", buffering=0) as file:
+            text = file.read().decode(errors="replace")
     except OSError:
         return
+    if f"[{group}]" not in text:
+        return
     inside = False
-    for line in lines:
+    for line in map(str.strip, text.splitlines()):
         if line.startswith("["):
             inside = line == f"[{group}]"
         elif inside and "=" in line and not line.startswith("#"):

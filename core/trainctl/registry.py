@@ -34,12 +34,14 @@ _REGISTERED_BY = {
 class Hooks:
     """The hooks of one plugin. Each plugin has a manager of its own, so none affects another."""
 
-    def __init__(self, name: str, *namespaces: object) -> None:
+    def __init__(self, name: str, *namespaces: object, trusted: bool = False) -> None:
+        """`trusted` hooks are trainctl's own, so its tests check them, and not every start."""
         self.name = name
         self._manager = pluggy.PluginManager(GROUP)
         self._manager.add_hookspecs(hookspecs)
         for namespace in reversed(namespaces):  # pluggy calls the last one first.
-            self._refuse_misspelt(namespace)
+            if not trusted:
+                self._refuse_misspelt(namespace)
             self._manager.register(namespace)
         found = {hook: getattr(self._manager.hook, hook).get_hookimpls() for hook in HOOKS}
         self.implemented = [hook for hook in HOOKS if found[hook]]
@@ -127,7 +129,8 @@ class Plugin:
     def load(self) -> Plugin:
         if self.hooks is None and self.error is None:
             try:
-                hooks = Hooks(self.name, _imported(self.entry) if self.entry else self._source)
+                source = _imported(self.entry) if self.entry else self._source
+                hooks = Hooks(self.name, source, trusted=self.is_built_in)
                 found = [hooks.call(hook, (kind,)) for kind, hook in _REGISTERED_BY.items()]
                 registered = [item for items in found for item in items]
                 for item in () if self.is_built_in else registered:

@@ -16,6 +16,7 @@ import pytest
         ("run: [python3, -u, -m, torch.distributed.run, t.py]", "torch.distributed.run"),
         ("run: cd x && A=1 accelerate launch t.py", "launcher: none"),
         ("run: [bash, -c, exec /bin/deepspeed t.py]", "deepspeed"),
+        ("run: mpiexec -n 2 t", "`run` starts mpiexec"),
         ("run: t\noptions: {storage: none}", "nothing will outlast the job"),
         ("run: t\nenv: {RANK: 0}", "`env` sets RANK"),
         ("run: t\nenv: {HF_TOKEN: aaaaaaaaaaaaaaaaaaaaaaaa}", "list it under `secrets`"),

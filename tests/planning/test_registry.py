@@ -1,3 +1,4 @@
+import importlib
 import json
 import shutil
 import subprocess
@@ -18,9 +19,11 @@ from trainctl import (
     Step,
     TrainctlError,
     UsageError,
+    builtin,
     hookimpl,
 )
 from trainctl.entry_points import entry_points
+from trainctl.registry import Hooks
 
 SITE = """
 from trainctl import Step, hookimpl
@@ -160,6 +163,14 @@ def test_the_order_of_selection_counts_and_that_of_installation_does_not(planner
             plugins=installed,
         )
         assert names(plan.steps["compile"]) == ["base", "vendor", "b", "a"]
+
+
+def test_trainctls_own_hooks_pass_the_checks_that_are_skipped_at_start():
+    Hooks("core", *builtin.HOOK_MODULES)
+    own = [entry for entry in entry_points("trainctl") if entry.package == "trainctl"]
+    assert own
+    for entry in own:
+        Hooks(entry.name, importlib.import_module(entry.target))
 
 
 def test_entry_points_are_those_that_importlib_finds(sandbox, install, monkeypatch):

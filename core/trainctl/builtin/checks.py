@@ -33,7 +33,7 @@ fi
 _SPACE = """\
 space() {
   local pattern=' ([0-9]+) +[0-9]+ +([0-9]+) +[0-9]+% '
-  [ -d "$1" ] && [[ $(df -Pk "$1" 2>/dev/null) =~ $pattern ]] || return 1
+  [ -d "$1" ] && [[ $(exec df -Pk "$1" 2>/dev/null) =~ $pattern ]] || return 1
   total=${BASH_REMATCH[1]} free=${BASH_REMATCH[2]}
   [ "$total" -gt 0 ]
 }

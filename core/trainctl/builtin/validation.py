@@ -18,6 +18,8 @@ _STARTS_LAUNCHER = (
     r"(?m)(?:^|[;&|(])\s*(?:(?:exec|env|time|uv run|\w+=\S*)\s+)*(?:\S*/)?"
     rf"(?:({_LAUNCHERS})|python[\d.]*\s+(?:-\w\s+)*-m\s*({_LAUNCHER_MODULES}))(?!\S)"
 )
+# Every match holds one of these. Most commands have none, and compiling the pattern is slow.
+_LAUNCHER_HINTS = ("run", "launch", "deepspeed", "mpiexec")
 _FILLED_IN = r"\$\$|\$\{\w+\}"
 _PER_WORKER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _MEANT_TO_EXPAND = rf"\$\{{?(TRAINCTL_\w+|\w*PATH|HOME|{'|'.join(_PER_WORKER)})\b"
@@ -89,7 +91,7 @@ def _texts(ctx: Context) -> Iterator[Problem]:
         if not any(re.fullmatch(r"(\S*/)?(ba|da|z)?sh", word) for word in words):
             literal += [("run", word) for word in words]
     for key, text in literal:
-        if found := re.search(_MEANT_TO_EXPAND, text):
+        if "$" in text and (found := re.search(_MEANT_TO_EXPAND, text)):
             yield _warning(
                 f"{key}: ${found[1]} arrives as typed; to fill it in, write "
                 f"{{expand: '${{{found[1]}}}'}}"
@@ -132,5 +134,7 @@ def _launcher_in(job: Job) -> str | None:
         words = [word if isinstance(word, str) else word.expand for word in job.run]
         is_shell = len(words) > 2 and words[0].endswith("sh") and words[1].endswith("c")
         script = words[2] if is_shell else " ".join(re.sub(r"[\s;&|(]", "_", w) for w in words)
+    if not any(hint in script for hint in _LAUNCHER_HINTS):
+        return None
     found = re.search(_STARTS_LAUNCHER, script)
     return found and (found[1] or found[2])

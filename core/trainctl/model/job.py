@@ -1,7 +1,6 @@
 """The job: a recipe with its target and the command line laid over it."""
 
-from __future__ import annotations
-
+# Annotations are not postponed here: every run reads them, and evaluating them from text is slow.
 from collections.abc import Mapping
 from typing import Literal
 

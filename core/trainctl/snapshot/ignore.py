@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-import attrs
+from typing import TYPE_CHECKING, NamedTuple
 
 from trainctl.errors import UsageError
 
@@ -12,8 +10,7 @@ if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
 
-@attrs.frozen
-class IgnoreRules:
+class IgnoreRules(NamedTuple):
     """The ignore files that apply in one folder, deepest first, each with its own folder."""
 
     specs: tuple[tuple[str, GitIgnoreSpec], ...] = ()

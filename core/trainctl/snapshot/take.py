@@ -9,6 +9,7 @@ import stat
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import attrs
 
@@ -50,8 +51,7 @@ class Snapshot:
     """Whether the files differ from `commit`, by an edit, a new file or a further tree."""
 
 
-@attrs.frozen
-class _Layer:
+class _Layer(NamedTuple):
     """The files that one tree gives to a snapshot."""
 
     root: str
@@ -185,7 +185,7 @@ def _uncovered(lower: _Layer, upper: _Layer) -> _Layer:
         for path, entry in lower.entries.items()
         if lower.prefix + path not in taken and files.isdisjoint(_parents(lower.prefix + path))
     }
-    return attrs.evolve(lower, entries=kept)
+    return lower._replace(entries=kept)
 
 
 def _parents(path: str) -> Iterator[str]:

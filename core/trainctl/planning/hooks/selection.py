@@ -14,7 +14,7 @@ from trainctl.registry import Hooks, Registry
 def select_plugins(
     place: Place, machine: Machine, settled: Settled, registry: Registry
 ) -> list[Hooks]:
-    selected = {builtin.NAME: Hooks(builtin.NAME, *builtin.HOOK_MODULES)}
+    selected = {builtin.NAME: Hooks(builtin.NAME, *builtin.HOOK_MODULES, trusted=True)}
     names = [*place.plugins, place.machine_plugin]
     # Before the machine's own plugin, which must have the last word even if it is the backend's.
     own = names.index(place.machine_plugin)

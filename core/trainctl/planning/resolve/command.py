@@ -9,10 +9,9 @@ from trainctl.errors import UsageError
 from trainctl.model.job import Expand
 
 _BASH = ("bash", "-eo", "pipefail", "-c")
-_TOKEN = re.compile(
-    r"""(?P<literal>\\.|'[^']*')|(?P<quoted>"(?:[^"\\]|\\.)*")|(?P<comment>(?<!\S)\#[^\n]*)"""
-    r"""|(?P<inner>\$\([^()]*\)|\$\{[^{}]*\})|(?P<syntax>[\n;&|<>()`'"\\])|(?P<word>\$@|.)""",
-    re.DOTALL,
+_TOKEN = (
+    r"""(?s)(?P<literal>\\.|'[^']*')|(?P<quoted>"(?:[^"\\]|\\.)*")|(?P<comment>(?<!\S)\#[^\n]*)"""
+    r"""|(?P<inner>\$\([^()]*\)|\$\{[^{}]*\})|(?P<syntax>[\n;&|<>()`'"\\])|(?P<word>\$@|.)"""
 )
 
 
@@ -21,7 +20,7 @@ def worker_command(
 ) -> tuple[str | Expand, ...]:
     if not isinstance(run, str):
         return (*run, *args)
-    tokens = [(token.lastgroup, token[0]) for token in _TOKEN.finditer(run.strip())]
+    tokens = [(token.lastgroup, token[0]) for token in re.finditer(_TOKEN, run.strip())]
     live = (text for kind, text in tokens if kind not in ("literal", "comment"))
     if not any(re.search(r"(?<!\\)\$\{?@", text) for text in live):
         if simple := _simple_command(tokens):
