@@ -86,18 +86,20 @@ def test_a_taken_port_and_stray_connections_change_nothing(agents):
         agents.harness.await_files("up0-0", "up0-1")
         port = int((agents.shared / "port").read_text())
         assert port != taken
-        stop = b'{"challenge":"a"}\n{"proof":"\xc3\xa9","node":1,"session":"x","generation":0}\n'
+        stop = b'{"challenge":"a"}\n{"proof":"\xc3\xa9","transfer":{"step":"x"}}\n'
         for data in (
             b"",
             b"GET / HTTP/1.1\r\n\r\n",
             b"\xff" * 9999,
             b"[" * 999 + b"\n",
             b"7\n",
+            b'{"challenge":"\\ud800"}\n',
+            b'{"challenge":7,"transfer":[]}\n',
             stop,
         ):
             stack.enter_context(socket.create_connection(("127.0.0.1", port))).sendall(data)
         with pytest.raises(ConnectionError, match="another run"):
-            wire.dial("127.0.0.1", port, "another token", {})
+            wire.dial("127.0.0.1", port, "another token")
         (agents.shared / "go").touch()
         assert codes(*both) == [0, 0]
     assert [event["attempts"] for event in agents.events("verdict")] == [1, 1]

@@ -9,7 +9,7 @@ _LONGEST_GAP = 3.0
 
 
 class Clock:
-    """Seconds that this process has been awake. Its owner must read it about once a second.
+    """A count of the seconds that this process has been awake. Read it about once a second.
 
     A suspended job or a sleeping laptop must not wake to find that every timeout has passed.
     """

@@ -1,82 +1,60 @@
-"""The agent's command line. docs/plugins.md describes it for those who write a scheduler."""
+"""The agent's start and its exit. member.py has all that comes between."""
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import os
 import resource
 import sys
+import time
 from typing import Sequence
 
+from . import threads
+from .arguments import RunArguments, parse
 from .logs.mirror import Mirror
 from .logs.secrets import TOKEN, Masker, read_secrets
 from .logs.spool import Spool
-from .plan import Json, Plan, parse_plan, read_plan_text
-from .process import diagnosis as failures
-from .process.guardian import guard
-from .protocol.codec import decode
-from .protocol.verdicts import Verdict
+from .process.guardian import Guardian, block_stop_signals, guard
+from .protocol import failures
+from .protocol.events import Event
+from .protocol.plan import Plan, parse_plan, read_plan_text
+from .protocol.verdicts import Verdict, verdict_on
 
 _VERDICT_FILE = 4000
 """Kubernetes keeps 4 KiB of a termination message."""
 _MOST_OPEN_FILES = 1 << 20
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="trainctl-agent")
-    commands = parser.add_subparsers(dest="command", required=True)
-    run, enter, launch = (commands.add_parser(name) for name in ("run", "exec", "launch"))
-    for command, paths in (
-        (run, "plan blobs secrets work"),
-        (enter, "work"),
-        (launch, "plan scratch"),
-    ):
-        command.add_argument("--node", type=int, required=True)
-        for name in paths.split():
-            command.add_argument(f"--{name}", type=os.path.abspath, required=True)
-    run.add_argument("--leader", required=True)
-    run.add_argument("--spool", type=os.path.abspath)
-    run.add_argument("--requeue", type=lambda text: int(text or 0), default=0)
-    run.add_argument("--stop-file", action="append", default=[])
-    run.add_argument("--host", default="")
-    for flag in ("--verdict-file", "--outcome-file", "--ref", "--index"):
-        run.add_argument(flag, type=os.path.abspath)
-    for flag in ("--mirror", "--rejoin", "--loopback"):
-        run.add_argument(flag, action="store_true")
-    enter.add_argument("--run", required=True)
-    launch.add_argument("--leader", required=True)
-    launch.add_argument("--port", type=int, required=True)
-    return parser
-
-
 def main(argv: Sequence[str]) -> int:
-    split = argv.index("--") if "--" in argv else len(argv)
-    args, rest = _parser().parse_args(argv[:split]), argv[split + 1 :]
+    args, rest = parse(argv)
     _undo_locale_coercion()
     if args.command == "exec":
-        from .files.exec_context import enter, session_path
+        from .files.exec_context import context_path, enter
 
-        return enter(session_path(args.work, args.run, args.node), rest)
+        return enter(context_path(args.work, args.run, args.node), rest)
     if args.command == "launch":
         from .workers.rehearsal import launch
 
         plan = parse_plan(read_plan_text(args.plan))
         return launch(plan, args.node, args.leader, args.port, args.scratch, rest)
     try:
-        return _run(args)
+        block_stop_signals()
+        _raise_limits()
+        plan_text = read_plan_text(args.plan)
+        plan = parse_plan(plan_text)
+        scratch_name = f"scratch-{os.urandom(6).hex()}"
+        guardian = guard(plan.node_timeout, scratch_name)
+        guardian.exit(_run(args, plan, plan_text, guardian, scratch_name))
     except OSError as error:
         print(f"trainctl: the agent of node {args.node} cannot start: {error}", file=sys.stderr)
         return failures.CANNOT_RUN
 
 
-def _run(args: argparse.Namespace) -> int:
-    from .member import Node
+def _run(
+    args: RunArguments, plan: Plan, plan_text: bytes, guardian: Guardian, scratch_name: str
+) -> int:
+    from .member import Life
 
-    _raise_limits()
-    guardian = guard()
-    plan_text = read_plan_text(args.plan)
-    plan = parse_plan(plan_text)
     with contextlib.suppress(OSError), open("/proc/self/comm", "w") as file:
         file.write(f"tc{args.node}-{plan.run_id}")  # what `top` shows
     secrets = read_secrets(args.secrets, plan.secrets)
@@ -85,50 +63,72 @@ def _run(args: argparse.Namespace) -> int:
     mirror = Mirror() if args.mirror else None
     os.makedirs(args.work, exist_ok=True)
     args.work = os.path.realpath(args.work)
+    args.host = args.host or os.uname().nodename
     spool = Spool(
         args.spool or os.path.join(args.work, "spool"), args.node, Masker(secrets), mirror
     )
     spool.attempt = spool.requeues = args.requeue
-    node = None
+    # A folder for each start, as an earlier one may have left files that are the user's.
+    folder = os.path.join(args.work, f"{int(time.time() * 1000)}-{args.node}")
+    scratch, life = os.path.join(folder, scratch_name), None
     try:
-        node = Node(args, plan, secrets, spool, guardian)
-        verdict = node.run(plan_text)
+        life = Life(args, plan, plan_text, secrets, spool, guardian, scratch)
+        verdict = life.live()
     except Exception as error:
-        node, verdict = None, _crash_verdict(plan, args.node, spool, error)
-    spool.event("verdict", **verdict)
-    if args.verdict_file:
-        _write_verdict(args.verdict_file, spool, verdict)
-    if args.outcome_file:
-        with contextlib.suppress(OSError), open(args.outcome_file, "w") as file:
-            file.write(decode(Verdict, verdict).outcome.value + "\n")
+        life, verdict = None, _crash_verdict(args, spool, error)
+    event = spool.event(verdict)
+    _write(args.verdict_file, _cut_to_fit(event))
+    _write(args.outcome_file, verdict.outcome.value.encode() + b"\n")
     spool.close()
-    if node:
-        node.clean_up()
-    if mirror:
-        mirror.finish(10)
-    if node:
-        node.await_others()
-    return failures.agent_exit_code(verdict)
+    try:
+        if life:
+            life.clean_up(event)
+        if mirror:
+            mirror.finish(10)
+        if life:
+            life.await_others()
+    except Exception:  # The verdict is given, and stands.
+        print(threads.traceback_text(), file=sys.stderr)
+    return verdict.agent_exit_code
 
 
-def _crash_verdict(plan: Plan, node: int, spool: Spool, error: Exception) -> Json:
-    import traceback
+def _crash_verdict(args: RunArguments, spool: Spool, error: Exception) -> Verdict:
+    fault = failures.crashed(args.node, threads.traceback_text())
+    if isinstance(error, OSError):
+        message = f"the agent of node {args.node} failed: {error}"
+        fault = failures.cannot_run(args.node, message).fault
+    fault = fault.with_failure(fault.failure._replace(host=args.host))
+    return verdict_on(fault, spool.attempt, spool.requeues, allowed=0)
 
-    trouble = failures.cannot_run(node, f"the agent of node {node} failed: {error}").trouble
-    if not isinstance(error, OSError):
-        trouble["failure"].update(evidence=traceback.format_exc(), advice="Please report this.")
-    return failures.verdict(plan, trouble, spool.attempt, spool.requeues, agreed=False)
+
+def _cut_to_fit(event: Event) -> bytes:
+    """A verdict's line, less the start of whatever is the least needed."""
+    while len(line := event.line()) > _VERDICT_FILE:
+        verdict = event.body
+        assert isinstance(verdict, Verdict)
+        failure = verdict.failure
+        if len(verdict.failures) > 2 or (verdict.failures and not (failure and failure.evidence)):
+            verdict = verdict._replace(failures=verdict.failures[1:])
+        elif failure and failure.evidence:
+            verdict = verdict._replace(failure=failure._replace(evidence=_less(failure.evidence)))
+        elif failure and failure.advice:
+            verdict = verdict._replace(failure=failure._replace(advice=_less(failure.advice)))
+        elif failure and failure.message:
+            verdict = verdict._replace(failure=failure._replace(message=_less(failure.message)))
+        else:
+            break
+        event = event._replace(body=verdict)
+    return line
 
 
-def _write_verdict(path: str, spool: Spool, verdict: Json) -> None:
-    failure = dict(verdict["failure"] or {})
-    line = spool.event_line("verdict", **verdict)
-    for name in ("evidence", "advice", "message"):
-        while len(line) > _VERDICT_FILE and failure.get(name):
-            failure[name] = failure[name][len(failure[name]) // 10 + 1 :]
-            line = spool.event_line("verdict", **{**verdict, "failure": failure})
-    with contextlib.suppress(OSError), open(path, "wb") as file:
-        file.write(line)
+def _less(text: str) -> str:
+    return text[len(text) // 10 + 1 :]
+
+
+def _write(path: str | None, data: bytes) -> None:
+    if path:
+        with contextlib.suppress(OSError), open(path, "wb") as file:
+            file.write(data)
 
 
 def _raise_limits() -> None:

@@ -1,300 +1,315 @@
-"""A node's whole life: unpack, join, prepare, train until the run ends, finalize, and report."""
+"""A member's whole life: join, run each assignment that it is given, finalize, hear the verdict."""
 
 from __future__ import annotations
 
-import argparse
 import contextlib
+import hashlib
 import os
 import shutil
 import signal
-import time
 
+from . import threads
+from .arguments import RunArguments
 from .control import wire
 from .control.link import Link
-from .control.participant import Crew, Ending
+from .control.participant import Ending, Participant
 from .control.stops import Stops
-from .files.artifacts import Artifacts
-from .files.exec_context import save_session, session_path
+from .control.transfers import Depot
+from .files.exec_context import context_path, save_context
+from .files.node_files import NodeFiles, advice_on
 from .files.packs import PackError
-from .files.workspace import Workspace
+from .files.storage import STALL, Storage
 from .logs.pump import Pump
 from .logs.secrets import TOKEN, Masker
 from .logs.spool import Spool
-from .plan import Json, Plan
-from .process import diagnosis as failures
 from .process.children import Processes
-from .process.diagnosis import NodeError
 from .process.environment import Environment
 from .process.guardian import Guardian
-from .process.node import Host
+from .process.node import Node
+from .protocol import failures
+from .protocol.control import Assignment, Barrier, Member, Phase, Stage
+from .protocol.events import Event, PhaseStart, Start
+from .protocol.failures import FaultError
+from .protocol.plan import Plan, Variable
+from .protocol.verdicts import Verdict
+from .steps.outputs import Outputs
 from .steps.runner import Steps
 from .workers.attempt import Attempt
 from .workers.devices import DeviceMemory
 
 _FAREWELL = 60.0
+_WITNESSES = 3
+"""So many members store the verdict, as member 0 may be the one that was lost."""
+_LONGEST_PATIENCE_WHEN_STOPPING = 30.0
 
 
-class Node:
+class Life:
+    """One member, from its agent's start to its exit."""
+
     def __init__(
         self,
-        args: argparse.Namespace,
+        args: RunArguments,
         plan: Plan,
+        plan_text: bytes,
         secrets: dict[str, str],
         spool: Spool,
         guardian: Guardian,
+        scratch: str,
     ) -> None:
         self._args = args
         self._plan = plan
+        self._plan_text = plan_text
         self._spool = spool
         self._masker = masker = Masker(secrets)
         self._phase = ""
         self._finalizes = False
-        self._session = session_path(args.work, plan.run_id, args.node)
-        # A folder for each start, as an earlier one may have left files that are the user's.
-        self._folder = os.path.join(args.work, f"{int(time.time() * 1000)}-{args.node}")
-        scratch = os.path.join(self._folder, "scratch")
-        os.makedirs(scratch, mode=0o700)
-        jobs_scratch = os.path.join(scratch, "job")  # The job may empty it.
-        os.mkdir(jobs_scratch)
-        self._workspace = Workspace(plan, os.path.join(self._folder, "code"))
-        self._artifacts = Artifacts(plan, args.node, spool, masker)
-        processes = Processes(Pump(spool.write, masker), guardian)
-        stops = Stops(plan, args.node, args.stop_file, processes.wake)
+        self._assignment: Assignment | None = None
+        self._context = context_path(args.work, plan.run_id, args.node)
+        self._member = Member(args.node, args.host, wire.nonce(), args.requeue)
 
-        report: Json = {"next": args.requeue, "requeues": args.requeue}
-        host, ports = args.leader, wire.candidate_ports(plan.run_id)
-        self._server = None
+        self._processes = processes = Processes(Pump(spool.write, masker), guardian)
+        stops = Stops(plan, args.node, args.stop_file, processes.wake)
+        self._storage = Storage(plan, processes, self._patience)
+        self._files = files = NodeFiles(plan, self._member, scratch, self._storage, spool, masker)
+        self._workspace = files.workspace
+        self._node = Node(plan, args.node, scratch, processes, self._environment(secrets))
+
+        address, ports = args.leader, wire.candidate_ports(plan.run_id)
+        self._server = self._recorder = depot = None
         if args.node == 0:
             from .control.server import Server
+            from .recorder import Recorder
 
-            report = self._artifacts.history(args.requeue)
-            self._server = Server(plan, secrets[TOKEN], args.requeue, args.rejoin, args.loopback)
-            host, ports = "127.0.0.1", [self._server.port]
-        spool.attempt, spool.requeues = report["next"], report["requeues"]
-        identity = {"node": args.node, "generation": args.requeue}
-        link = Link(plan, secrets[TOKEN], identity, host, ports, report, processes.wake)
-        self._crew = Crew(plan, args.node, args.rejoin, link, stops, processes, spool)
-        self._crew.on_attempt = self._on_attempt
-        given = {
-            **self._variables(jobs_scratch),
-            **{n: secrets[n] for n in plan.secrets if n in secrets},
-        }
-        self._host = Host(
-            plan, args.node, args.leader, scratch, processes, self._environment(given)
+            depot, digest = Depot(scratch), hashlib.sha256(plan_text).hexdigest()
+            self._server = Server(
+                plan, digest, self._member, secrets[TOKEN], args.rejoin, args.loopback, depot.serve
+            )
+            self._recorder = Recorder(
+                self._server.coordinator, spool, self._storage, self._files.history
+            )
+            address, ports = "127.0.0.1", [self._server.port]
+        link = Link(plan, secrets[TOKEN], self._member, address, ports, processes.wake)
+        self._run = Participant(plan, self._member, args.rejoin, link, stops, processes, spool)
+        self._outputs = Outputs(plan, self._workspace.root, scratch, self._storage, spool.note)
+        self._steps = Steps(
+            self._node, self._run, spool, masker, self._workspace, self._outputs, depot
         )
-        parcels = self._server.parcels if self._server else {}
-        self._steps = Steps(self._host, self._crew, spool, masker, self._workspace, parcels)
 
-    def run(self, plan_text: bytes) -> Json:
-        """Gives the verdict."""
-        crew = self._crew
-        self._spool.event(
-            "start",
-            host=self._args.host or os.uname().nodename,
-            procs_per_node=self._plan.procs_per_node,
-        )
+    def live(self) -> Verdict:
+        run = self._run
         try:
-            self._join(plan_text)
-            if self._prepare():
-                self._train()
+            self._join()
+            self._serve()
         except Ending:
             pass
-        except NodeError as error:
-            crew.complain(error.trouble)
+        except FaultError as error:
+            run.complain(error.fault)
         except (OSError, PackError) as error:
-            node = self._args.node
-            crew.complain(
-                failures.cannot_run(node, f"node {node}: {error}", _disk_advice(error)).trouble
+            index = self._member.index
+            run.complain(
+                failures.cannot_run(index, f"node {index}: {error}", advice_on(error)).fault
             )
-        crew.link.update(ready=False, turn=None)
-        if crew.leaving and crew.stop:
-            # Node 0 must have heard, or it would wait out `node_timeout` for this node.
-            self._host.processes.wait(lambda: crew.directive["halt"] or not crew.directive["go"], 5)
-            crew.go_alone(crew.stop)
+        except Exception:
+            run.complain(failures.crashed(self._member.index, threads.traceback_text()))
+        run.say(run.report._replace(ready=False, turn=None))
+        if run.stop and run.report.leaving:
+            # Member 0 must have heard, or it would wait out `node_timeout` for this one.
+            self._processes.wait(lambda: run.directive.phase is not Phase.RUNNING, 5)
+            run.go_alone(run.stop)
         else:
             self._finalize()
-        self._host.processes.stop((), signal.SIGTERM, 2, lambda: crew.force)
-        self._artifacts.rescue(self._workspace.root, self._workspace.strays())
-        crew.link.update(mark=wire.FINISHED)
-        self._host.processes.wait(lambda: crew.directive["verdict"])
-        return dict(crew.directive["verdict"])
+        self._processes.stop((), signal.SIGTERM, 2, lambda: run.force)
+        self._files.rescue_strays()
+        run.reach(Barrier(Stage.FINISHED))
+        self._processes.wait(lambda: run.directive.verdict)
+        assert run.directive.verdict
+        return run.directive.verdict
 
-    def clean_up(self) -> None:
-        crew = self._crew
-        self._artifacts.copy_logs()
+    def clean_up(self, verdict: Event) -> None:
+        """Leave the verdict beside the artifacts, and nothing else that is the agent's own."""
+        storage, alone = self._storage, self._run.alone
+        if self._member.index < _WITNESSES:
+            storage.soon(lambda: self._files.history.add(verdict))
+        if self._server and not alone:
+            storage.soon(lambda: shutil.rmtree(self._outputs.shared, ignore_errors=True))
         with contextlib.suppress(OSError):
-            os.unlink(self._session)
-        self._workspace.tidy(all_ended=not crew.alone)
-        shutil.rmtree(self._host.scratch, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            os.rmdir(self._folder)
-        if self._server and not crew.alone:
-            shutil.rmtree(self._steps.outputs.shared, ignore_errors=True)
+            os.unlink(self._context)
+        self._files.clean_up(all_ended=not alone)
 
     def await_others(self) -> None:
-        """A scheduler may kill the other nodes as soon as one exits, so all finish first."""
-        crew = self._crew
-        crew.link.update(mark=wire.TOLD)
-        self._host.processes.wait(
-            lambda: crew.directive["mark"] >= wire.TOLD or (crew.link.closed_for() or 0) > 2,
-            _FAREWELL,
+        """A scheduler may kill the other members as soon as one exits, so all finish first."""
+        run, told = self._run, Barrier(Stage.TOLD)
+        run.reach(told)
+        self._processes.wait(
+            lambda: run.directive.barrier >= told or (run.link.closed_for() or 0) > 2, _FAREWELL
         )
-        if self._server and not crew.alone:
+        if self._server and not run.alone:
             self._server.linger(5)
 
-    def _join(self, plan_text: bytes) -> None:
-        crew, trouble = self._crew, None
-        self._enter_phase("unpack")
+    def _join(self) -> None:
+        run, fault = self._run, None
         try:
-            self._unpack(plan_text)
-        except NodeError as error:
-            trouble = error
+            self._open_link()
+            self._files.set_up(self._plan_text, self._args.blobs)
+            self._finalizes = True
+        except FaultError as error:
+            fault = error
         self._enter_phase("join")
-        # Even after a failure, so that no late node is left waiting for this one.
-        crew.await_unless_ending(lambda: crew.directive["joined"])
-        if trouble:
-            raise trouble
-        port = crew.link.port
-        ports = {"TRAINCTL_LEADER_PORT": str(port), "TRAINCTL_SPARE_PORT": str(port + wire.SPARE)}
-        self._host.environment.absorb(dict(ports))
+        # Even after a failure, so that no late member is left waiting for this one.
+        run.await_unless_ending(lambda: run.directive.assignment)
+        if fault:
+            raise fault
+        port = run.link.port
+        self._node.environment.absorb(
+            {"TRAINCTL_LEADER_PORT": str(port), "TRAINCTL_SPARE_PORT": str(port + wire.SPARE)}
+        )
 
-    def _unpack(self, plan_text: bytes) -> None:
-        plan, node = self._plan, self._args.node
-        for variable, path in plan.mounts.items():
-            if not os.path.exists(path):
-                message = f"node {node} has no {path}, which is ${variable}"
-                raise failures.cannot_run(
-                    node, message, "Bind the mount to a path that every node sees."
-                )
+    def _open_link(self) -> None:
+        """Member 0 first learns what the earlier allocations left."""
+        link, history, args = self._run.link, self._files.history, self._args
         try:
-            self._artifacts.begin(plan_text)
-        except OSError as error:
-            message = f"node {node} cannot write to the output folder {plan.output_dir}: {error}"
-            advice = (
-                _disk_advice(error) or "Set `output_root` to a place that the job may write to."
-            )
-            raise failures.cannot_run(node, message, advice) from error
-        try:
-            self._workspace.unpack(self._args.blobs)
-        except (OSError, PackError) as error:
-            message = f"node {node} cannot set up the code: {error}"
-            raise failures.cannot_run(node, message, _disk_advice(error)) from error
-        self._finalizes = True
+            if self._server:
+                link.past = self._files.past()
+                self._spool.attempt, self._spool.requeues = link.past.attempt, link.past.requeues
+                self._storage.soon(lambda: history.describe(args.ref, args.index))
+        finally:
+            self._spool.event(Start(self._member.host, self._plan.procs_per_node))
+            self._enter_phase("unpack")
+            link.open()
+            self._processes.on_wake = self._refresh
+
+    def _serve(self) -> None:
+        """Wait for an assignment, prepare its Plan if that is new, run it, report; and again."""
+        run, prepared, memory = self._run, None, None
+        while True:
+            run.await_unless_ending(run.pending)
+            assert self._assignment
+            if self._assignment.plan != prepared:
+                prepared = self._assignment.plan
+                if not self._prepare():
+                    return
+                if self._plan.restarts or self._args.rejoin:
+                    memory = DeviceMemory(self._node, run)
+                self._workspace.note_workers_starting()
+            elif memory:
+                memory.await_free()
+            # The history must have this attempt, or a later allocation would use its number.
+            self._storage.settle(STALL)
+            run.say(run.report._replace(ready=True))
+            run.await_unless_ending(lambda: run.pending() and run.directive.phase >= Phase.RUNNING)
+            attempt = self._assignment.attempt
+            run.say(run.report._replace(ready=False))
+            self._spool.event(PhaseStart("train"))
+            self._save_context()
+            Attempt(self._node, run, self._spool, self._workspace, attempt).run()
+            run.say(run.report._replace(finished=attempt))
 
     def _prepare(self) -> bool:
-        """False if a step has ended the run."""
-        crew, plan = self._crew, self._plan
+        """Run the steps. False if one has ended the run."""
+        run, plan = self._run, self._plan
         try:
-            for index, step in enumerate(plan.steps):
-                if crew.ending:
+            for number, step in enumerate(plan.steps):
+                if run.ending:
                     raise Ending
                 self._enter_phase(step.phase)
-                self._save_session()
-                mark = 2 * index + 1
+                self._save_context()
+                barrier = Barrier(Stage.PREPARE, 2 * number + 1)
                 if not step.rehearsal:
-                    self._steps.prepare(step, mark)
-                elif not crew.directive["rehearsed"]:
-                    self._rehearse(index, mark)
-                crew.link.update(mark=mark + 1)
+                    self._steps.prepare(step, barrier)
+                elif not (run.directive.past and run.directive.past.rehearsed):
+                    self._rehearse(number, barrier)
+                run.reach(barrier.next())
                 if step.ends_run:
                     self._finalizes = False
                     return False
         finally:
-            self._artifacts.record_environment(self._host.environment.for_step())
-        if any(step.rehearsal for step in plan.steps) and self._args.node == 0:
-            self._artifacts.remember("rehearsed")
+            env = self._node.environment.for_step()
+            self._storage.soon(lambda: self._files.artifacts.record_environment(env))
+        if self._server and any(step.rehearsal for step in plan.steps):
+            self._storage.soon(self._files.history.note_rehearsed)
         return True
 
-    def _rehearse(self, index: int, mark: int) -> None:
+    def _rehearse(self, number: int, barrier: Barrier) -> None:
         from .workers.rehearsal import rehearse
 
-        args, crew, steps = self._args, self._crew, self._plan.steps
-        launch = ["--plan", args.plan, "--node", str(args.node), "--leader", args.leader]
-        launch += ["--port", str(crew.link.port + wire.REHEARSAL), "--scratch", self._host.scratch]
-        crew.link.update(rehearsal="running")
-        rehearse(self._host, crew, self._steps, self._workspace, steps[index], mark, launch)
-        if not any(step.rehearsal for step in steps[index + 1 :]):
-            crew.link.update(rehearsal="done")
-
-    def _train(self) -> None:
-        crew, link = self._crew, self._crew.link
-        memory = (
-            DeviceMemory(self._host, crew) if self._plan.restarts or self._args.rejoin else None
+        run, node, steps = self._run, self._node, self._plan.steps
+        launch = ["--plan", self._args.plan, "--node", str(node.index), "--leader", node.master]
+        launch += ["--port", str(run.link.port + wire.REHEARSAL), "--scratch", node.scratch]
+        run.say(run.report._replace(rehearsing=True))
+        rehearse(
+            node, run, self._steps, self._workspace, self._storage, steps[number], barrier, launch
         )
-        self._workspace.note_workers_starting()
-
-        def another_attempt() -> bool:
-            return bool(
-                crew.directive["joined"] and crew.directive["attempt"] > link.report["finished"]
-            )
-
-        while True:
-            link.update(ready=True)
-            crew.await_unless_ending(lambda: crew.directive["go"] and another_attempt())
-            number = crew.directive["attempt"]
-            link.update(ready=False)
-            self._spool.event("phase", phase="train")
-            self._save_session()
-            Attempt(self._host, crew, self._spool, self._workspace).run()
-            link.update(finished=number)
-            crew.await_unless_ending(another_attempt)
-            if memory:
-                memory.await_free()
+        if not any(step.rehearsal for step in steps[number + 1 :]):
+            run.say(run.report._replace(rehearsing=False, rehearsed=True))
 
     def _finalize(self) -> None:
-        crew = self._crew
-        crew.barrier(wire.FINALIZE)
-        wanted = self._finalizes and crew.directive["joined"]
-        for index, step in enumerate(self._plan.finalize if wanted else (), 1):
+        run = self._run
+        run.meet_at(Barrier(Stage.FINALIZE))
+        wanted = self._finalizes and self._assignment
+        for number, step in enumerate(self._plan.finalize if wanted else (), 1):
             self._enter_phase("finalize")
-            self._steps.finalize(step, wire.FINALIZE + index)
+            self._steps.finalize(step, Barrier(Stage.FINALIZE, number))
 
-    def _on_attempt(self) -> None:
-        directive = self._crew.directive
-        self._host.environment.absorb({"TRAINCTL_ATTEMPT": str(directive["attempt"])})
-        if self._args.node == 0:
-            self._artifacts.remember(
-                f"attempt{directive['attempt']}-requeues{directive['requeues']}"
+    def _refresh(self) -> None:
+        """Called whenever the main thread waits."""
+        run = self._run
+        self._watch_storage()
+        run.refresh()
+        assignment, seat = run.directive.assignment, run.personal.seat
+        if assignment and seat and assignment != self._assignment:
+            if not self._assignment:
+                self._storage.soon(lambda: self._files.artifacts.record_system(assignment.attempt))
+            self._assignment = assignment
+            self._node.take_seat(seat, assignment.nodes, assignment.master or self._args.leader)
+            first_run_id = run.link.past.first_run_id or self._plan.run_id
+            self._node.environment.absorb(
+                {"TRAINCTL_ATTEMPT": str(assignment.attempt), "TRAINCTL_FIRST_RUN_ID": first_run_id}
             )
-            if directive["restarted_for"]:
-                self._spool.event("restart", failure=directive["restarted_for"])
+        if self._recorder:
+            self._recorder.refresh(run.directive)
+
+    def _watch_storage(self) -> None:
+        run, stalled = self._run, self._storage.silence() > STALL
+        if stalled != run.report.stalled:
+            run.say(run.report._replace(stalled=stalled))
+            news = "answers again"
+            if stalled:
+                news = "does not answer. What uses it waits until it does, or the run is stopped"
+            self._spool.note(f"the storage of {self._plan.output_dir} {news}")
+
+    def _patience(self) -> float:
+        """For how long to wait for storage that does not answer."""
+        plan, run = self._plan, self._run
+        if run.force:
+            return STALL
+        if run.stop or run.directive.cause:
+            return max(STALL, min(plan.grace, _LONGEST_PATIENCE_WHEN_STOPPING))
+        return max(STALL, min(plan.node_timeout, plan.time_limit or plan.node_timeout))
 
     def _enter_phase(self, phase: str) -> None:
         if phase != self._phase:
             self._phase = phase
-            self._spool.event("phase", phase=phase)
+            self._spool.event(PhaseStart(phase))
 
-    def _save_session(self) -> None:
-        env, cwd = self._host.environment.for_step(), self._workspace.cwd
-        save_session(self._session, cwd, env, self._masker, self._args.secrets, self._plan.secrets)
+    def _save_context(self) -> None:
+        env, cwd = self._node.environment.for_step(), self._workspace.cwd
+        save_context(self._context, cwd, env, self._masker, self._args.secrets, self._plan.secrets)
 
-    def _variables(self, scratch: str) -> dict[str, str]:
-        plan = self._plan
-        return {
+    def _environment(self, secrets: dict[str, str]) -> Environment:
+        plan, root = self._plan, self._workspace.root
+        given = {
             "TRAINCTL_RUN_ID": plan.run_id,
-            "TRAINCTL_NODE_RANK": str(self._args.node),
-            "TRAINCTL_NNODES": str(plan.nodes),
             "TRAINCTL_PROCS_PER_NODE": str(plan.procs_per_node),
-            "TRAINCTL_WORLD_SIZE": str(plan.nodes * plan.procs_per_node),
             "TRAINCTL_LEADER_ADDR": self._args.leader,
             "TRAINCTL_OUTPUT_DIR": plan.output_dir,
-            "TRAINCTL_ARTIFACTS_DIR": self._artifacts.folder,
-            "TRAINCTL_CODE_DIR": self._workspace.root,
-            "TRAINCTL_SCRATCH_DIR": scratch,
+            "TRAINCTL_ARTIFACTS_DIR": self._files.artifacts.folder,
+            "TRAINCTL_CODE_DIR": root,
+            "TRAINCTL_SCRATCH_DIR": self._files.jobs_scratch,
             **plan.mounts,
+            **{name: secrets[name] for name in plan.secrets if name in secrets},
         }
-
-    def _environment(self, given: dict[str, str]) -> Environment:
-        plan = self._plan
         user = list(plan.user_env)
         if plan.pythonpath:
-            folders = (
-                os.path.normpath(os.path.join(self._workspace.root, p)) for p in plan.pythonpath
-            )
-            user.append({"name": "PYTHONPATH", "value": ":".join(folders), "mode": "prepend"})
+            folders = (os.path.normpath(os.path.join(root, path)) for path in plan.pythonpath)
+            user.append(Variable("PYTHONPATH", ":".join(folders), "prepend"))
         return Environment.of_node(os.environ, given, plan.env, user)
-
-
-def _disk_advice(error: Exception) -> str:
-    full = "No space left" in str(error) or "quota exceeded" in str(error)
-    return "The disk is full: free some space, or use a larger one." if full else ""

@@ -9,13 +9,13 @@ import posixpath
 from collections.abc import Mapping
 from importlib.util import MAGIC_NUMBER
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import attrs
-
+from trainctl.agent.protocol import plan as travelling
+from trainctl.agent.protocol.codec import encode
 from trainctl.errors import TrainctlError
 from trainctl.home import write_private
-from trainctl.model.items import Step
+from trainctl.model.items import EnvVar, Step
 from trainctl.model.job import Code
 from trainctl.snapshot.store import Blob, reuse, store_bytes
 
@@ -75,59 +75,76 @@ def _zipped(sources: Mapping[str, bytes]) -> bytes:
 
 
 def agent_plan(plan: Plan) -> str:
-    """The fields of `trainctl.agent.plan.Plan`, as JSON."""
+    """The Plan as it travels, in JSON."""
     job = plan.job
     code = job.code or Code()
     accelerators = plan.machine.accelerators
     steps = [_step(step, phase) for phase, listed in plan.steps.items() for step in listed]
-    fields = {
-        "run_id": plan.run_id,
-        "name": job.name,
-        "nodes": job.nodes,
-        "procs_per_node": plan.procs_per_node,
-        "image": job.image if plan.family != "local" else None,
-        "machine": plan.machine.name,
-        "memory_query": accelerators.memory_query if accelerators else None,
-        "packs": [pack.digest for pack in plan.code.packs] if plan.code else None,
-        "cwd": code.cwd,
-        "pythonpath": code.pythonpath,
-        "persist": job.persist,
-        "mounts": {mount.variable: mount.location for mount in plan.mounts},
-        "output_dir": plan.output_dir,
-        "output_lasts": plan.output_lasts,
-        "cache_dir": _cache_dir(plan),
-        "shared_environment": plan.site.shared_environment,
-        "env": [attrs.asdict(variable) for variable in plan.env],
-        "user_env": [attrs.asdict(variable) for variable in plan.user_env],
-        "secrets": [secret.name for secret in job.secrets],
-        "steps": [step for step in steps if step["phase"] != "finalize"],
-        "services": [_step(service, "train") for service in plan.services],
-        "finalize": [step for step in steps if step["phase"] == "finalize"],
-        "launcher": job.launcher,
-        "wrappers": [
-            {"name": w.name, "run": w.run, "ranks": w.ranks, "needs": w.needs}
-            for w in plan.wrappers
-        ],
-        "command": [word if isinstance(word, str) else attrs.asdict(word) for word in plan.command],
-        "rules": [
-            {"pattern": r.pattern, "kind": r.kind, "advice": r.advice, "echo": r.echo}
-            for r in plan.rules
-        ],
-        "restarts": job.restarts,
-        "requeues": job.requeues,
-        "time_limit": job.time_limit,
-        "hang_timeout": job.hang_timeout,
-        "start_timeout": job.start_timeout,
-        "node_timeout": job.node_timeout,
-        "stop_signal": "SIG" + job.stop.signal.removeprefix("SIG"),
-        "grace": job.stop.grace,
-    }
-    return json.dumps(fields, indent=1)
+    message = travelling.Plan(
+        run_id=plan.run_id,
+        name=job.name,
+        nodes=job.nodes,
+        procs_per_node=plan.procs_per_node,
+        image=job.image if plan.family != "local" else None,
+        machine=plan.machine.name,
+        memory_query=accelerators.memory_query if accelerators else None,
+        packs=tuple(pack.digest for pack in plan.code.packs) if plan.code else None,
+        cwd=code.cwd,
+        pythonpath=code.pythonpath,
+        persist=job.persist,
+        mounts={mount.variable: mount.location for mount in plan.mounts},
+        output_dir=plan.output_dir,
+        output_lasts=plan.output_lasts,
+        cache_dir=_cache_dir(plan),
+        shared_environment=plan.site.shared_environment,
+        env=tuple(map(_variable, plan.env)),
+        user_env=tuple(map(_variable, plan.user_env)),
+        secrets=tuple(secret.name for secret in job.secrets),
+        steps=tuple(step for step in steps if step.phase != "finalize"),
+        services=tuple(_step(service, "train") for service in plan.services),
+        finalize=tuple(step for step in steps if step.phase == "finalize"),
+        launcher=job.launcher,
+        wrappers=tuple(travelling.Wrapper(w.name, w.run, w.ranks, w.needs) for w in plan.wrappers),
+        command=tuple(
+            word if isinstance(word, str) else travelling.Expand(word.expand)
+            for word in plan.command
+        ),
+        rules=tuple(
+            travelling.Rule(r.pattern, r.kind, r.advice or "", bool(r.echo)) for r in plan.rules
+        ),
+        restarts=job.restarts,
+        requeues=job.requeues,
+        time_limit=job.time_limit,
+        hang_timeout=job.hang_timeout,
+        start_timeout=job.start_timeout,
+        node_timeout=job.node_timeout,
+        stop_signal="SIG" + job.stop.signal.removeprefix("SIG"),
+        grace=job.stop.grace,
+        description=plan.description,
+    )
+    return json.dumps(encode(message), indent=1)
 
 
-def _step(step: Step, phase: str) -> dict[str, Any]:
-    placed = ("replaces", "before", "after")
-    return {"phase": phase, **attrs.asdict(step, filter=attrs.filters.exclude(*placed))}
+def _step(step: Step, phase: str) -> travelling.Step:
+    return travelling.Step(
+        phase=phase,
+        name=step.name,
+        run=step.run,
+        scope=step.scope,
+        timeout=step.timeout,
+        inputs=step.inputs,
+        outputs=step.outputs,
+        when=step.when,
+        bake=bool(step.bake),
+        parallel=bool(step.parallel),
+        rehearsal=bool(step.rehearsal),
+        ends_run=bool(step.ends_run),
+        origin=step.origin,
+    )
+
+
+def _variable(variable: EnvVar) -> travelling.Variable:
+    return travelling.Variable(variable.name, variable.value or "", variable.mode, variable.origin)
 
 
 def _cache_dir(plan: Plan) -> str | None:

@@ -1,362 +1,369 @@
-"""Node 0's decisions for the whole run. It does no I/O, and is told the time."""
+"""Member 0's decisions for the whole run. It does no I/O, and is told the time.
+
+Three things happen to it: a member joins (`admit`), speaks (`receive`, `disconnect`), or time
+passes (`tick`). Each may find a fault, which `Blame` weighs. `_advance` then moves to whichever
+`Phase` is due, and `directive` tells the members.
+"""
 
 from __future__ import annotations
 
-import collections
-import re
 from typing import Callable
 
-from ..plan import Json, Plan
-from ..process import diagnosis as failures
-from ..process.diagnosis import ECHO, FINAL, STOP, WORKER
-from . import hangs, wire
+from ..protocol import failures
+from ..protocol.control import (
+    FIRST_BARRIER,
+    Assignment,
+    Barrier,
+    Directive,
+    Hello,
+    Member,
+    Personal,
+    Phase,
+    Report,
+    Seat,
+    Stage,
+)
+from ..protocol.events import AttemptStart
+from ..protocol.failures import Failure, Fault, Grade
+from ..protocol.plan import Plan
+from ..protocol.stops import StopWord, stopped
+from ..protocol.verdicts import Verdict, may_requeue, verdict_on
+from .barriers import Barriers
+from .blame import Blame
+from .course import Course
+from .hangs import HangWatch
+from .membership import Membership, seat_members
 
-ECHO_WAIT = 5.0
-"""How long the real cause has to show itself before the workers are signalled."""
-FENCE_GRACE = 5.0
-"""The most that a cut-off node gives its workers, since another node may take its place."""
-_STACKS_WAIT = 15.0
-_EARLY = 120.0
-
-
-def silence_allowed(plan: Plan, stopping: bool, closed: bool) -> float:
-    """A job that is being stopped cannot spend its grace waiting for a dead node."""
-    if not stopping:
-        return plan.node_timeout
-    return min(plan.node_timeout, 3.0 if closed else 4 * plan.heartbeat)
-
-
-class _Member:
-    def __init__(self, session: str, report: Json, now: float) -> None:
-        self.session = session
-        self.report = report
-        self.heard = now
-        self.closed: float | None = None
+TRANSITIONS = {
+    Phase.JOINING: (Phase.PREPARING, Phase.ENDING),
+    Phase.PREPARING: (Phase.PREPARING, Phase.RUNNING, Phase.ENDING),
+    Phase.RUNNING: (Phase.PREPARING, Phase.STOPPING, Phase.ENDING),
+    Phase.STOPPING: (Phase.PREPARING, Phase.ENDING),
+    Phase.ENDING: (Phase.FINALIZING, Phase.DECIDED),
+    Phase.FINALIZING: (Phase.DECIDED,),
+    Phase.DECIDED: (),
+}
 
 
 class Coordinator:
+    """The state machine of a run. With `rejoin`, the scheduler replaces single members."""
+
     def __init__(
-        self, plan: Plan, generation: int, rejoin: bool, pick_port: Callable[[int], int]
+        self,
+        plan: Plan,
+        digest: str,
+        own: Member,
+        rejoin: bool,
+        pick_port: Callable[[int], int],
+        wall_time: Callable[[], float],
     ) -> None:
         self._plan = plan
-        self._generation = generation
+        self._digest = digest
+        self._own = own
         self._rejoin = rejoin
         self._pick_port = pick_port
-        self._members: dict[int, _Member] = {}
-        self._marks: collections.Counter[int] = collections.Counter()
-        self._ready: set[int] = set()
-        self._busy: set[int] = set()
-        self._turns: dict[int, int] = {}
-        self._vacant: dict[int, float] = {}
-        self._last_heard: dict[int, float] = {}
-        self._replaced: set[str] = set()
-        self._joined_at: float | None = None
-        self._attempt = self._requeues = self._port = 0
-        self._go = self._halt = self._ending = self._finalizing = False
-        self._force = self._rehearsed = False
-        self._began = self._last_output = self._cause_at = 0.0
-        self._stacks_asked: float | None = None
-        self._cause: Json | None = None
-        self._stop: Json | None = None
-        self._upset: Json | None = None
-        self._restarted_for: Json | None = None
-        self._early_error: str | None = None
-        self._verdict: Json | None = None
+        self._wall_time = wall_time
+        self._members = Membership(plan)
+        self._barriers = Barriers()
+        self._blame = Blame()
+        self._hangs = HangWatch(plan, 0.0)
+        self._assignment: Assignment | None = None
+        self._seats: dict[int, Seat] = {}
+        self._reseat = False
+        """A member has come since the seats were given."""
+        self._port = 0
+        self._allocated = 0.0
+        self._loss: Fault | None = None
+        """The loss of a member, for which the current attempt gives way to another."""
+        self._stop: Fault | None = None
+        """The first order from outside to end the run."""
+        self._force = False
+        self._verdict: Verdict | None = None
+        self.phase = Phase.JOINING
+        self.course = Course()
+        self.latest: tuple[int, AttemptStart] | None = None
+        """The latest attempt's number, and its event."""
 
-    def directive(self) -> Json:
-        whole = self._ending or (self._joined_at is not None and not self._vacant)
-        return {
-            "joined": self._joined_at is not None,
-            "mark": min(self._marks, default=0) if whole else 0,
-            "attempt": self._attempt,
-            "requeues": self._requeues,
-            "restarted_for": self._restarted_for,
-            "rehearsed": self._rehearsed,
-            "go": self._go,
-            "port": self._port,
-            "stacks": self._stacks_asked is not None,
-            "halt": self._halt or self._ending,
-            "force": self._force,
-            "ending": self._ending,
-            "cause": self._cause if self._ending else None,
-            "verdict": self._verdict,
-        }
+    # What it says
 
-    def turn(self) -> tuple[int, int] | None:
-        """The node that may install now, and the mark at which it asked."""
-        return next(iter(self._turns.items()), None)
+    def directive(self) -> Directive:
+        return Directive(
+            phase=self.phase,
+            coordinator=self._own,
+            assignment=self._assignment,
+            past=self.course.past(self._own.host) if self._assignment else None,
+            barrier=self._barrier(),
+            port=self._port,
+            restarted_for=self.course.restarted_for,
+            stacks=self._hangs.asked is not None,
+            force=self._force,
+            cause=self._blame.cause if self.phase >= Phase.ENDING else None,
+            verdict=self._verdict,
+        )
 
-    def admit(self, node: int, session: str, generation: int, report: Json, now: float) -> bool:
-        """Whether this process may be that node now. One that is refused tries again."""
-        old = self._members.get(node)
-        if old and old.session == session:
-            self.receive(node, report, now)
-            return True
-        if not 0 <= node < self._plan.nodes or session in self._replaced:
-            return False
-        if (generation != self._generation and not self._rejoin) or (
-            self._ending and self._finalizing
-        ):
-            return False
-        # Until a silent process has stopped its own workers, a new one could overlap with them.
-        heard = self._last_heard.get(node) if not old else None if old.closed else old.heard
-        fence = self._plan.node_timeout + FENCE_GRACE + 2 * self._plan.heartbeat
-        if heard is not None and now < heard + fence:
-            return False
-        if old:
-            self._replaced.add(old.session)
-            self._lose(node, failures.lost(node, "its agent was started again"), now, replaced=True)
-        self._vacant.pop(node, None)
-        self._last_heard.pop(node, None)
-        self._members[node] = _Member(session, wire.FIRST_REPORT, now)
-        self._marks[0] += 1
-        self.receive(node, report, now)
+    def personal(self, index: int) -> Personal:
+        turn = self.turn()
+        return Personal(self._seats.get(index), turn[1] if turn and turn[0] == index else None)
+
+    def turn(self) -> tuple[int, Barrier] | None:
+        return self._barriers.turn()
+
+    def has(self, member: Member) -> bool:
+        return self._members.has(member)
+
+    # What happens to it
+
+    def admit(self, hello: Hello, now: float) -> bool:
+        """Whether this process may be that member now. One that is refused tries again."""
+        member, index = hello.member, hello.member.index
+        if not self.has(member):
+            of_another_allocation = member.requeues != self._own.requeues and not self._rejoin
+            too_late = self._assignment and self.phase >= Phase.FINALIZING
+            if of_another_allocation or too_late or not self._members.has_room_for(member, now):
+                return False
+            if index in self._members.present:
+                self._members.supersede(index)
+                loss = failures.lost(index, "its agent was started again")
+                self._lose(index, loss, now, replaced=True)
+            self._members.add(member, hello.past, now)
+            self._reseat = True
+        self.receive(index, hello.report, now)
         return True
 
-    def receive(self, node: int, report: Json | None, now: float) -> None:
+    def receive(self, index: int, report: Report | None, now: float) -> None:
         """Take a report, or with None a heartbeat."""
-        member = self._members[node]
-        if now - member.heard > 3 * self._plan.heartbeat:
-            self._last_output = now  # Workers that waited for the network have not hung.
-        member.heard, member.closed = now, None
+        presence = self._members.present[index]
+        if now - presence.heard > 3 * self._plan.heartbeat:
+            self._hangs.quiet_since = now  # Workers that waited for the network have not hung.
+        presence.heard, presence.closed = now, None
         if report is None:
             return
-        old, member.report = member.report, report
-        self._count(old["mark"], -1)
-        self._count(report["mark"], 1)
-        (self._ready.add if report["ready"] and not report["leaving"] else self._ready.discard)(
-            node
-        )
-        if report["turn"] != self._turns.get(node):
-            self._turns.pop(node, None)
-            if report["turn"] is not None:
-                self._turns[node] = report["turn"]
-        if report["output"] != old["output"]:
-            self._last_output = now
-        self._force |= report["force"]
-        self._rehearsed |= report["rehearsal"] == "done"
-        if self._finalizing and not report["leaving"]:
+        old, presence.report = presence.report, report
+        self._barriers.update(index, report, self.course.attempt)
+        if report.progress != old.progress:
+            self._hangs.quiet_since = now
+            self.course.note_progress(report.progress)
+        self._force |= report.force
+        self.course.rehearsed |= report.rehearsed
+        if self.phase >= Phase.FINALIZING and not report.leaving:
             # A stop may come in one report with the step that it cut short.
-            self._stop = self._stop or report["stop"]
-        if report["trouble"] and report["trouble"] != old["trouble"]:
-            self._take_trouble(report["trouble"], now)
-        if report["stop"] and (report["stop"], report["leaving"]) != (old["stop"], old["leaving"]):
-            self._take_stop(node, report, now)
-        if report["finished"] >= self._attempt:
-            self._busy.discard(node)
+            self._stop = self._stop or report.stop
+        if report.fault and report.fault != old.fault:
+            self._take_fault(report.fault, now)
+        if report.stop and (report.stop, report.leaving) != (old.stop, old.leaving):
+            self._take_stop(index, report.stop, report.leaving, now)
         self._advance(now)
 
-    def knows(self, node: int, session: str) -> bool:
-        return node in self._members and self._members[node].session == session
-
-    def disconnect(self, node: int, now: float) -> None:
-        member = self._members[node]
-        member.closed = now or 1e-9
-        if member.report["leaving"]:
-            self._remove(node)
+    def disconnect(self, index: int, now: float) -> None:
+        presence = self._members.present[index]
+        presence.closed = now
+        if presence.report.leaving:
+            self._remove(index)
             self._advance(now)
 
     def tick(self, now: float) -> None:
-        plan = self._plan
-        for node, member in list(self._members.items()):
-            allowed = silence_allowed(plan, bool(self._stop or self._verdict), bool(member.closed))
-            since = member.closed if member.closed and self._stop else member.heard
-            if now - since > allowed and member.report["mark"] < wire.TOLD:
-                if not member.closed:
-                    self._last_heard[node] = member.heard
-                self._lose(node, failures.lost(node, f"silent for {now - member.heard:.0f}s"), now)
-        if not self._ending:
+        for presence in self._members.overdue(now, bool(self._stop), bool(self._verdict)):
+            index = presence.member.index
+            self._lose(index, failures.lost(index, f"silent for {now - presence.heard:.0f}s"), now)
+        if self.phase < Phase.ENDING:
             self._check_deadlines(now)
         self._advance(now)
 
+    # Finding faults
+
     def _check_deadlines(self, now: float) -> None:
-        plan = self._plan
-        waiting_since = 0.0 if self._joined_at is None else min(self._vacant.values(), default=now)
-        missing = [node for node in range(plan.nodes) if node not in self._members]
-        if missing and now - waiting_since > plan.start_timeout:
+        plan, members = self._plan, self._members
+        waiting_since = min(members.vacant.values(), default=now) if self._assignment else 0.0
+        if now - waiting_since > plan.start_timeout and (missing := members.missing()):
             self._end(_never_joined(missing, plan.start_timeout), now)
-        elif (
-            self._joined_at is not None
-            and plan.time_limit
-            and now > self._joined_at + plan.time_limit
-        ):
-            self._stop = self._stop or failures.stopped(plan, "time_limit", None)
+        elif self._assignment and plan.time_limit and now > self._allocated + plan.time_limit:
+            self._stop = self._stop or stopped(StopWord.TIME_LIMIT, None, plan.signal_number)
             self._end(self._stop, now)
-        elif self._go and not self._halt:
-            if self._cause:
-                self._halt = now > self._cause_at + ECHO_WAIT
-            elif plan.hang_timeout:
-                self._check_hang(plan.hang_timeout, now)
+        elif self.phase is Phase.RUNNING and self._blame.cause:
+            if self._blame.echo_has_waited(now):
+                self._enter(Phase.STOPPING)
+        elif self.phase is Phase.RUNNING:
+            hang = self._hangs.check(members, self.course.attempt, now)
+            if hang:
+                self._offer(hang, now)
+                self._enter(Phase.STOPPING)
 
-    def _check_hang(self, timeout: float, now: float) -> None:
-        beat = self._plan.heartbeat
-        if self._stacks_asked is None:
-            silent = any(now - member.heard > 3 * beat for member in self._members.values())
-            if now > self._last_output + timeout + beat and not silent:
-                self._stacks_asked = now
+    def _take_fault(self, fault: Fault, now: float) -> None:
+        if fault.grade is Grade.FINAL:
+            cut_short = self._stop if self.phase >= Phase.FINALIZING else None
+            self._end(cut_short or fault, now)
+        elif not self._assignment or fault.failure.attempt != self.course.attempt:
             return
-        reports = (member.report["stacks"] for member in self._members.values())
-        answers = [stacks for stacks in reports if stacks and stacks["attempt"] == self._attempt]
-        if len(answers) == len(self._members) or now > self._stacks_asked + _STACKS_WAIT:
-            groups = [group for answer in answers for group in answer["groups"]]
-            self._blame(hangs.explain(groups, timeout, 128 + self._plan.signal_number), now)
-            self._halt = True
+        elif fault.grade is Grade.STOP:  # It lost touch for too long, and stopped its workers.
+            self._replace_within_budget(fault, now)
+        else:
+            self._offer(fault, now)
+            if fault.grade is Grade.WORKER and self.phase is Phase.RUNNING:
+                self._enter(Phase.STOPPING)
 
-    def _take_trouble(self, trouble: Json, now: float) -> None:
-        if trouble["grade"] == FINAL:
-            self._end(self._stop if self._finalizing and self._stop else trouble, now)
-        elif self._go and trouble["attempt"] == self._attempt:
-            if trouble["grade"] == STOP:  # It lost touch for too long, and stopped its workers.
-                self._replace_within_budget(trouble, now)
-                return
-            self._blame(trouble, now)
-            self._halt |= trouble["grade"] == WORKER
-
-    def _take_stop(self, node: int, report: Json, now: float) -> None:
-        stop, named = report["stop"], report["stop"]["failure"]["node"]
-        if report["leaving"]:
-            if not self._finalizing:
+    def _take_stop(self, index: int, stop: Fault, leaving: bool, now: float) -> None:
+        finalizing = self.phase >= Phase.FINALIZING
+        if leaving:
+            if not finalizing:
                 self._replace_within_budget(stop, now)
-            self._vacant[node] = now
+            self._members.vacant[index] = now
             return
         self._stop = self._stop or stop
-        if stop["failure"]["kind"] == "node_lost" and named in self._members and named != 0:
+        named = stop.failure.node
+        if stop.failure.kind == "node_lost" and named and named in self._members.present:
             self._lose(named, stop, now)
-        if not self._finalizing:
+        if not finalizing:
             self._end(stop, now)
 
-    def _lose(self, node: int, loss: Json, now: float, replaced: bool = False) -> None:
-        member = self._members[node]
-        self._remove(node)
-        if (
-            self._verdict
-            or member.report["leaving"]
-            or (self._joined_at is None and not self._stop)
-        ):
+    def _lose(self, index: int, loss: Fault, now: float, replaced: bool = False) -> None:
+        presence = self._members.present[index]
+        self._remove(index)
+        may_yet_come = not self._assignment and not self._stop
+        if self._verdict or presence.report.leaving or may_yet_come:
             return
-        if self._is_echo_of_losing(node, member):
-            self._cause = None
+        self._blame.withdraw_if_echo_of_losing(presence, self.course.attempt)
         if (self._rejoin or replaced) and not self._stop:
             self._replace_within_budget(loss, now)
-            self._vacant[node] = now
+            self._members.vacant[index] = now
         else:
             self._end(loss, now)
 
-    def _is_echo_of_losing(self, node: int, member: _Member) -> bool:
-        if not self._cause or self._cause["grade"] == FINAL:
-            return False
-        failure = self._cause["failure"]
-        if failure["node"] == node:  # Whatever killed the agent got to a worker first.
-            unfinished = member.report["finished"] < self._attempt
-            return bool(unfinished and (failure["kind"], failure["exit_code"]) == ("signal", 137))
-        return failure["node"] is not None and member.heard <= self._cause_at
+    def _remove(self, index: int) -> None:
+        del self._members.present[index]
+        self._barriers.remove(index)
 
-    def _remove(self, node: int) -> None:
-        self._count(self._members.pop(node).report["mark"], -1)
-        self._ready.discard(node)
-        self._busy.discard(node)
-        self._turns.pop(node, None)
-
-    def _replace_within_budget(self, loss: Json, now: float) -> None:
-        """Go on to a new attempt, with whichever process takes the node's place."""
-        counted = bool(self._upset or self._vacant)
-        doomed = self._cause and self._cause["grade"] == WORKER and not self._may_restart()
-        # A new node cannot rehearse alone.
-        rehearsing = any(m.report["rehearsal"] == "running" for m in self._members.values())
-        spent = not counted and self._requeues >= self._plan.requeues
-        if self._ending or doomed or rehearsing or spent:
+    def _replace_within_budget(self, loss: Fault, now: float) -> None:
+        """Go on to a new attempt, with whichever process takes the member's place."""
+        # Members that are lost together cost one requeue.
+        counted = bool(self._loss or self._members.vacant)
+        spent = not counted and not may_requeue(loss, self.course.requeues, self._plan.requeues)
+        # A new member cannot rehearse alone.
+        rehearsing = any(each.report.rehearsing for each in self._members.present.values())
+        if self.phase >= Phase.ENDING or self._blame.fatal or rehearsing or spent:
             self._end(loss, now)
-        elif not counted:
-            self._upset, self._halt = loss, True
+        elif not counted and self._assignment:
+            self._loss = self._with_host(loss)
+            if self.phase is Phase.RUNNING:
+                self._enter(Phase.STOPPING)
 
-    def _blame(self, trouble: Json, now: float) -> None:
-        """The earliest failure stands, unless it is an echo or was going to be mended."""
-        cause = self._cause
-        if self._verdict or (cause and trouble["grade"] == ECHO):
-            return
-        mendable = trouble["grade"] in (FINAL, STOP) and not self._ending and self._may_restart()
-        if not cause or (cause["grade"] == ECHO and not self._finalizing) or mendable:
-            self._cause, self._cause_at = trouble, now
+    def _offer(self, fault: Fault, now: float) -> None:
+        self._blame.offer(self._with_host(fault), self.phase, now)
 
-    def _end(self, trouble: Json, now: float) -> None:
-        self._blame(trouble, now)
-        self._ending = True
+    def _with_host(self, fault: Fault) -> Fault:
+        """At once, as a replacement may soon have that index."""
+        host = fault.failure.host or self._members.host_of(fault.failure.node)
+        return fault.with_failure(fault.failure._replace(host=host))
 
-    def _may_restart(self) -> bool:
-        if not self._cause or self._cause["grade"] not in (ECHO, WORKER):
-            return False
-        return self._attempt - self._requeues < self._plan.restarts and not self._repeats_itself()
+    def _end(self, fault: Fault, now: float) -> None:
+        self._offer(fault, now)
+        if self.phase < Phase.ENDING:
+            self._enter(Phase.ENDING)
 
-    def _repeats_itself(self) -> bool:
-        return self._early_error is not None and self._early_error == self._early_signature()
+    # Moving on
 
-    def _early_signature(self) -> str | None:
-        cause = self._cause
-        if not cause or cause["grade"] != WORKER or self._cause_at - self._began > _EARLY:
-            return None
-        failure = cause["failure"]
-        if failure["kind"] == "hang" or failure["exit_code"] in (137, 143):  # not its own doing
-            return None
-        lines = failure["evidence"].splitlines()
-        errors = [line for line in lines if re.search(r"(Error|Exception)\b", line)] or lines[-1:]
-        return f"{failure['exit_code']} {re.sub('[0-9]+', '', ''.join(errors[-1:]))}"
+    def _enter(self, phase: Phase) -> None:
+        if phase not in TRANSITIONS[self.phase]:
+            raise RuntimeError(f"a run cannot go from {self.phase.name} to {phase.name}")
+        self.phase = phase
 
     def _advance(self, now: float) -> None:
-        plan = self._plan
-        if self._joined_at is None and len(self._members) == plan.nodes:
+        members, barriers = self._members, self._barriers
+        if not self._assignment and len(members.present) == self._plan.nodes:
             self._begin(now)
-        # A node 0 that is leaving lets its successor count the next attempt.
-        over = not self._busy and (self._go or self._upset) and 0 not in self._vacant
-        if over and not self._ending:
+        has_run = self.phase in (Phase.RUNNING, Phase.STOPPING)
+        given_up = self.phase is Phase.PREPARING and self._loss
+        # A coordinator that is leaving lets its successor count the next attempt.
+        if (has_run or given_up) and not barriers.busy and 0 not in members.vacant:
             self._conclude_attempt()
-        all_ready = len(self._ready) == plan.nodes
-        if all_ready and not self._ending and not self._go and not self._upset:
-            self._go, self._port = True, self._pick_port(self._attempt)
-            self._busy = set(self._members)
-            self._began = self._last_output = now
-        lowest = min(self._marks, default=0)
-        if lowest >= wire.FINALIZE and self._joined_at is not None:
-            self._ending = self._finalizing = True
-        if self._ending and lowest >= wire.FINISHED and not self._verdict:
-            self._verdict = failures.verdict(plan, self._cause, self._attempt, self._requeues, True)
+        if self.phase is Phase.PREPARING and not self._loss:
+            if members.whole and self._reseat:
+                self._assign()
+            if len(barriers.ready) == self._plan.nodes:
+                self._start_attempt(now)
+
+        stage = self._barrier().stage
+        if stage >= Stage.FINALIZE and self._assignment and self.phase < Phase.FINALIZING:
+            if self.phase is not Phase.ENDING:  # A step has ended the run.
+                self._enter(Phase.ENDING)
+            self._enter(Phase.FINALIZING)
+        if stage >= Stage.FINISHED and self.phase in (Phase.ENDING, Phase.FINALIZING):
+            self._decide()
+
+    def _barrier(self) -> Barrier:
+        """None is passed while a member that would have to pass it is awaited."""
+        all_here = self._assignment and not self._members.vacant
+        return self._barriers.lowest() if all_here or self.phase >= Phase.ENDING else FIRST_BARRIER
 
     def _begin(self, now: float) -> None:
-        self._joined_at = now
-        self._vacant = {n: now for n, member in self._members.items() if member.report["leaving"]}
-        self._upset, self._halt = None, False
-        self._attempt = max(member.report["next"] for member in self._members.values())
-        self._requeues = max(member.report["requeues"] for member in self._members.values())
-        loss = failures.lost(0, "its agent was started again")
-        if self._rejoin and self._requeues > self._plan.requeues:
-            self._end(loss, now)
-        elif any(member.report["veteran"] for member in self._members.values()):
-            self._restarted_for = loss["failure"]
+        present, course = self._members.present, self.course
+        wall_time = self._wall_time()
+        course.resume([present[index].past for index in sorted(present)], wall_time)
+        self._allocated = now - max(0.0, wall_time - course.allocated)
+        self._members.vacant = {i: now for i, each in present.items() if each.report.leaving}
+        self._assign()
+        if self.phase is Phase.JOINING:
+            self._enter(Phase.PREPARING)
+        if self._rejoin and course.requeues > self._plan.requeues:
+            loss = failures.lost(0, "its agent was started again")
+            host = course.failures[-1].host if course.failures else None
+            self._end(loss.with_failure(loss.failure._replace(host=host)), now)
+
+    def _assign(self) -> None:
+        members, course = self._members, self.course
+        self._seats, self._reseat = seat_members(self._plan.nodes), False
+        seated = [
+            None if index in members.vacant or index not in members.present else index
+            for index in sorted(self._seats, key=lambda index: self._seats[index].rank)
+        ]
+        master = None if seated[0] is None else members.present[seated[0]].member.address
+        self._assignment = Assignment(
+            self._digest, course.attempt, course.requeues, len(seated), master
+        )
+        hosts = tuple(map(members.host_of, seated))
+        self.latest = course.attempt, AttemptStart(hosts, course.started, course.failures)
+        self._blame.restarts_left = self._plan.restarts - (course.attempt - course.requeues)
+
+    def _start_attempt(self, now: float) -> None:
+        self._enter(Phase.RUNNING)
+        self._port = self._pick_port(self.course.attempt)
+        self._barriers.busy = set(self._seats)
+        self._blame.began = self._hangs.quiet_since = now
 
     def _conclude_attempt(self) -> None:
-        if self._upset or self._may_restart():
-            self._restarted_for = (self._upset or self._cause or {})["failure"]
-            self._early_error = None if self._upset else self._early_signature()
-            self._requeues += bool(self._upset)
-            self._attempt += 1
-            self._cause = self._upset = self._stacks_asked = None
-            self._go = self._halt = False
+        mendable = self._loss or (self._blame.cause if self._blame.restartable else None)
+        if not mendable:
+            self._blame.say_if_repeated()
+            self._enter(Phase.ENDING)
             return
-        if self._cause and self._repeats_itself():
-            self._cause["failure"]["message"] += ", early and in the same way twice running"
-        self._ending = True
+        self.course.next_attempt(mendable.failure, requeued=bool(self._loss))
+        self._blame.clear(node_replaced=bool(self._loss))
+        self._loss = self._hangs.asked = None
+        self._enter(Phase.PREPARING)
+        self._assign()
 
-    def _count(self, mark: int, change: int) -> None:
-        self._marks[mark] += change
-        if not self._marks[mark]:
-            del self._marks[mark]
+    def _decide(self) -> None:
+        course, cause = self.course, self._blame.cause
+        stalled = [index for index, each in self._members.present.items() if each.report.stalled]
+        if cause and stalled:
+            cause = failures.with_stalled_storage(cause, self._plan.output_dir, min(stalled))
+        verdict = verdict_on(cause, course.attempt, course.requeues, self._plan.requeues)
+        step, last_output = course.progress
+        self._verdict = verdict._replace(
+            agreed=True,
+            started=course.started,
+            step=step,
+            last_output=last_output,
+            failures=course.failures,
+        )
+        self._enter(Phase.DECIDED)
 
 
-def _never_joined(missing: list[int], timeout: float) -> Json:
+def _never_joined(missing: list[int], timeout: float) -> Fault:
     names = ", ".join(map(str, missing[:20])) + (" and more" if len(missing) > 20 else "")
-    return failures.trouble(
-        FINAL,
+    failure = Failure(
         "node_lost",
         f"node{'s' * (len(missing) > 1)} {names} did not join within {timeout:g}s",
-        node=missing[0],
+        missing[0],
         advice="See whether they started, and can reach node 0. `start_timeout` sets the wait.",
     )
+    return Fault(Grade.FINAL, failure)

@@ -1,36 +1,47 @@
-"""A node's end of the control connection. Its thread reconnects, and sends the heartbeats."""
+"""A member's end of the control connection."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import select
 import socket
-import threading
 import time
-from typing import Any, Callable
+from typing import Callable
 
+from .. import threads
 from ..clock import Clock
-from ..plan import Json, Plan
+from ..protocol.control import (
+    NO_PROGRESS,
+    Directive,
+    Hello,
+    Member,
+    Past,
+    Personal,
+    Report,
+    Transfer,
+)
+from ..protocol.events import Progress
+from ..protocol.plan import Plan
 from . import wire
 
 
 class Link:
+    """The thread that sends this member's reports and heartbeats, and reconnects."""
+
     def __init__(
         self,
         plan: Plan,
         token: str,
-        identity: Json,
-        host: str,
+        member: Member,
+        address: str,
         ports: list[int],
-        report: Json,
         on_news: Callable[[], None],
     ) -> None:
         self._plan = plan
         self._token = token
-        self._identity = {**identity, "session": wire.nonce()}
-        self._host = host
+        self._member = member
+        self._address = address
         self._ports = ports
         self._on_news = on_news
         self._clock = Clock()
@@ -38,17 +49,20 @@ class Link:
         self._closed: float | None = 0.0
         self._nudged, self._nudge = os.pipe()
         os.set_blocking(self._nudge, False)
-        self.report = {**wire.FIRST_REPORT, **report}
-        self.directive: Json | None = None
+        self.report = Report()
+        self.past = Past(member.requeues, member.requeues)
+        self.news: tuple[Personal, Directive] | None = None
         self.port = ports[0]
         self.error = "no answer"
-        self.output: Callable[[], int] = lambda: 0
-        """Counts what the workers have printed."""
-        threading.Thread(target=self._run, daemon=True).start()
+        self.progress: Callable[[], Progress] = lambda: NO_PROGRESS
+        """Asked for each report. A change in it alone waits for the next heartbeat."""
 
-    def update(self, **fields: Any) -> None:
-        """Change the report. Only the main thread calls it."""
-        report = {**self.report, **fields}
+    def open(self) -> None:
+        self._heard = self._closed = self._clock.now()
+        threads.start(self._run)
+
+    def send(self, report: Report) -> None:
+        """Only the main thread calls it."""
         if report != self.report:
             self.report = report
             with contextlib.suppress(BlockingIOError):
@@ -61,8 +75,8 @@ class Link:
         closed = self._closed
         return None if closed is None else self._clock.now() - closed
 
-    def dial(self, greeting: Json) -> socket.socket:
-        return wire.dial(self._host, self.port, self._token, greeting)
+    def dial(self, transfer: Transfer) -> socket.socket:
+        return wire.dial(self._address, self.port, self._token, transfer)
 
     def _run(self) -> None:
         pause = 0.005
@@ -79,18 +93,18 @@ class Link:
             pause = min(pause * 1.3, self._plan.heartbeat / 3)
 
     def _connect(self) -> socket.socket | None:
-        # Once node 0 is known, only a new one can be on another port.
-        known = self.directive is not None and self.silence() < self._plan.heartbeat
+        # Once the coordinator is known, only a new one can be on another port.
+        known = self.news is not None and self.silence() < self._plan.heartbeat
         for port in [self.port] if known else sorted(self._ports, key=lambda p: p != self.port):
             self._clock.now()
             try:
-                connection = wire.dial(self._host, port, self._token, self._identity)
+                connection = wire.dial(self._address, port, self._token)
             except (socket.gaierror, UnicodeError) as error:
                 self.error = f"its name does not resolve ({error})"
                 return None
             except OSError as error:
                 self.error = str(error)
-                if isinstance(error, socket.timeout) and self.directive is not None:
+                if isinstance(error, socket.timeout) and self.news is not None:
                     return None  # The network is cut: the other ports would only delay the retry.
             else:
                 self.port, self.error = port, "it does not admit this node"
@@ -99,14 +113,14 @@ class Link:
 
     def _converse(self, connection: socket.socket) -> None:
         beat, inbox = self._plan.heartbeat, b""
-        sent: Json | None = None
+        sent = self._whole_report()
+        connection.sendall(wire.line(Hello(self._member, self.past, sent)))
         spoke = began = self._clock.now()
         # A new connection is quicker than TCP's own retries after a cut.
         while (now := self._clock.now()) - max(self._heard, began) < max(4 * beat, 10):
-            report = {**self.report, "output": self.output()}
-            due = now - spoke >= beat
-            if due or sent is None or {**report, "output": 0} != {**sent, "output": 0}:
-                connection.sendall(b"\n" if report == sent else wire.encode(report))
+            if now - spoke >= beat or self.report != sent._replace(progress=NO_PROGRESS):
+                report = self._whole_report()
+                connection.sendall(b"\n" if report == sent else wire.line(report))
                 sent, spoke = report, now
             timeout = min(1.0, max(0.0, spoke + beat - now))
             ready = _readable([connection.fileno(), self._nudged], timeout)
@@ -118,13 +132,17 @@ class Link:
                     return
                 self._heard, self._closed = self._clock.now(), None
                 *lines, inbox = (inbox + data).split(b"\n")
-                if news := [line for line in lines if line]:
-                    self.directive = json.loads(news[-1])
+                if directives := [line for line in lines if line]:
+                    self.news = wire.parse_directive(directives[-1])
                     self._on_news()
+
+    def _whole_report(self) -> Report:
+        report = self.report  # First, so that one that says `finished` has the last progress.
+        return report._replace(progress=self.progress())
 
 
 def _readable(descriptors: list[int], timeout: float) -> list[int]:
-    # Not `select`: on node 0 of a large job the descriptors' numbers pass its limit.
+    # Not `select`: on member 0 of a large job the descriptors' numbers pass its limit.
     poll = select.poll()
     for descriptor in descriptors:
         poll.register(descriptor, select.POLLIN)

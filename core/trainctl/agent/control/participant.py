@@ -1,43 +1,44 @@
-"""A node's view of the whole run: what node 0 directs, or what it must decide when cut off."""
+"""A member's part in the run: what it reports, what it is told, and what it decides if cut off."""
 
 from __future__ import annotations
 
 from typing import Callable
 
+from .. import threads
 from ..logs.spool import Spool
-from ..plan import Json, Plan
-from ..process import diagnosis as failures
 from ..process.children import Processes
-from . import wire
-from .coordinator import FENCE_GRACE, silence_allowed
+from ..protocol import failures
+from ..protocol.control import (
+    Assignment,
+    Barrier,
+    Directive,
+    Member,
+    Personal,
+    Phase,
+    Report,
+    Stage,
+)
+from ..protocol.failures import Failure, Fault, Grade
+from ..protocol.plan import Plan
+from ..protocol.verdicts import may_requeue, verdict_on
 from .link import Link
+from .membership import FENCE_GRACE, silence_allowed
 from .stops import Stops
 
-_UNTOLD: Json = {
-    "leader": None,
-    "joined": False,
-    "mark": 0,
-    "turn": None,
-    "rehearsed": False,
-    "go": False,
-    "stacks": False,
-    "halt": False,
-    "force": False,
-    "ending": False,
-    "cause": None,
-    "verdict": None,
-}
+_CRASH_PATIENCE = 3.0
 
 
 class Ending(Exception):
-    """The run is ending, so this node should go on to `finalize`."""
+    """The run is ending, so this member should go on to `finalize`."""
 
 
-class Crew:
+class Participant:
+    """The main thread's view of the whole run. It is brought up to date whenever that waits."""
+
     def __init__(
         self,
         plan: Plan,
-        node: int,
+        member: Member,
         rejoin: bool,
         link: Link,
         stops: Stops,
@@ -45,148 +46,172 @@ class Crew:
         spool: Spool,
     ) -> None:
         self._plan = plan
-        self._node = node
+        self._member = member
         self._rejoin = rejoin
         self._stops = stops
         self._processes = processes
         self._spool = spool
+        self._news: object = None
+        self._crashed_again: float | None = None
         self.link = link
-        self.directive = _UNTOLD
+        self.directive = Directive()
+        self.personal = Personal()
         self.alone = False
+        """It has given up on the coordinator, and has a verdict of its own."""
         self.cut_off = False
-        self.on_attempt: Callable[[], None] = lambda: None
-        self._attempt_seen: int | None = None
-        processes.on_wake = self._refresh
 
     @property
-    def stop(self) -> Json | None:
-        """Reported before it is acted on: a node that ends with no word has succeeded."""
+    def report(self) -> Report:
+        return self.link.report
+
+    @property
+    def stop(self) -> Fault | None:
+        """Reported before it is acted on: a member that ends with no word has succeeded."""
         self._report_stop()
-        stop: Json | None = self.link.report["stop"]
-        return stop
-
-    @property
-    def leaving(self) -> bool:
-        """The scheduler will replace this node alone, and the others go on."""
-        return bool(self.link.report["leaving"])
+        return self.report.stop
 
     @property
     def ending(self) -> bool:
-        return bool(self.directive["ending"] or self.stop)
+        return bool(self.directive.ending or self.stop)
 
     @property
     def force(self) -> bool:
         """Also reported first, or a step that it cuts short would be blamed."""
         self._report_stop()
-        return bool(self.directive["force"] or self.link.report["force"])
+        return self.directive.force or self.report.force
 
     @property
     def grace(self) -> float:
         return min(self._plan.grace, FENCE_GRACE) if self.cut_off else self._plan.grace
+
+    def pending(self) -> Assignment | None:
+        """The assignment, if this member has a seat in it and has not yet run it."""
+        assignment = self.directive.assignment
+        if assignment and self.personal.seat and assignment.attempt > self.report.finished:
+            return assignment
+        return None
+
+    def say(self, report: Report) -> None:
+        self.link.send(report)
 
     def await_unless_ending(self, done: Callable[[], object], every: float = 1.0) -> None:
         self._processes.wait(lambda: self.ending or done(), every=every)
         if self.ending:
             raise Ending
 
-    def barrier(self, mark: int) -> None:
-        """Wait until every node has come this far."""
-        self.link.update(mark=mark)
-        if mark < wire.FINALIZE:
-            self.await_unless_ending(lambda: self.directive["mark"] >= mark)
+    def reach(self, barrier: Barrier) -> None:
+        self.say(self.report._replace(barrier=barrier))
+
+    def meet_at(self, barrier: Barrier) -> None:
+        """Wait until every member has come this far."""
+        self.reach(barrier)
+        if barrier.stage is Stage.PREPARE:
+            self.await_unless_ending(lambda: self.directive.barrier >= barrier)
         else:
-            self._processes.wait(lambda: self.directive["mark"] >= mark)
+            self._processes.wait(lambda: self.directive.barrier >= barrier)
 
-    def complain(self, trouble: Json) -> None:
-        earlier = self.link.report["trouble"]
-        if not earlier or earlier["grade"] != failures.FINAL:
-            self.link.update(trouble={**trouble, "attempt": self._spool.attempt})
+    def complain(self, fault: Fault) -> None:
+        earlier = self.report.fault
+        if not earlier or earlier.grade is not Grade.FINAL:
+            failure = self._spool.masked(fault.failure)._replace(attempt=self._spool.attempt)
+            self.say(self.report._replace(fault=fault.with_failure(failure)))
 
-    def go_alone(self, cause: Json) -> None:
-        """Play node 0's part for this node. A run never succeeds that way."""
-        own = self.link.report["trouble"]
-        known = self.directive["cause"] or (own if own and own["grade"] == failures.FINAL else None)
-        if known and known["grade"] != failures.ECHO:
+    def go_alone(self, cause: Fault) -> None:
+        """Play the coordinator's part for this member. A run never succeeds that way."""
+        directive, own = self.directive, self.report.fault
+        known = directive.cause or (own if own and own.grade is Grade.FINAL else None)
+        if known and known.grade is not Grade.ECHO:
             cause = known
-        verdict = failures.verdict(
-            self._plan, cause, self._spool.attempt, self._spool.requeues, False
+        hosts = {each.index: each.host for each in (directive.coordinator, self._member) if each}
+        if not cause.failure.host and cause.failure.node in hosts:
+            cause = cause.with_failure(cause.failure._replace(host=hosts[cause.failure.node]))
+        if self.report.stalled:
+            cause = failures.with_stalled_storage(cause, self._plan.output_dir, self._member.index)
+        spool, past = self._spool, self.link.past
+        step, last_output = self.link.progress()
+        verdict = verdict_on(cause, spool.attempt, spool.requeues, self._plan.requeues)._replace(
+            started=past.started, step=step, last_output=last_output, failures=past.failures
         )
-        ended = {
-            "halt": True,
-            "ending": True,
-            "mark": wire.TOLD,
-            "cause": cause,
-            "verdict": verdict,
-        }
-        self.directive = {**self.directive, **ended}
+        self.directive = directive._replace(
+            phase=Phase.DECIDED, barrier=Barrier(Stage.TOLD), cause=cause, verdict=verdict
+        )
         self.alone = True
 
-    def _refresh(self) -> None:
+    def refresh(self) -> None:
         self._report_stop()
         if self.alone:
             return
-        news = self.link.directive
-        if news and news is not self.directive:
-            self._take(news)
-        if not self.alone and not self.directive["verdict"]:
-            self._check_leader()
+        news = self.link.news
+        if news and news is not self._news:
+            self._news = news
+            self._take(*news)
+        if threads.crashes and not self.directive.verdict:
+            self._report_crash()
+        if not self.directive.verdict:
+            self._check_coordinator()
 
     def _report_stop(self) -> None:
         force = self._stops.force  # Read first, so that it never goes out without its stop.
         stop = self._stops.stop
-        if stop and stop != self.link.report["stop"]:
-            replaceable = self._rejoin and self._spool.requeues < self._plan.requeues
-            preempted = stop["failure"]["kind"] == "preempted"
-            self.link.update(
-                stop=stop, leaving=replaceable and preempted and not self.directive["ending"]
-            )
-        self.link.update(force=force)
+        if stop and stop != self.report.stop:
+            replaceable = may_requeue(stop, self._spool.requeues, self._plan.requeues)
+            preempted = stop.failure.kind == "preempted"
+            leaving = self._rejoin and replaceable and preempted and not self.directive.ending
+            self.say(self.report._replace(stop=stop, leaving=leaving))
+        if force != self.report.force:
+            self.say(self.report._replace(force=force))
 
-    def _take(self, news: Json) -> None:
+    def _report_crash(self) -> None:
+        crash = failures.crashed(self._member.index, threads.crashes[0])
+        self.complain(crash)
+        if len(threads.crashes) > 1:  # That thread may be the one that would bring the verdict.
+            now = self._processes.clock.now()
+            self._crashed_again = self._crashed_again or now
+            if now > self._crashed_again + _CRASH_PATIENCE:
+                self.go_alone(crash)
+
+    def _take(self, personal: Personal, directive: Directive) -> None:
         old = self.directive
-        replaced = old["joined"] and old["leader"] != news["leader"]
-        if replaced and (old["ending"] or not self._rejoin):
-            self.go_alone(failures.lost(0, "its agent was started again"))
+        replaced = old.assignment and old.coordinator != directive.coordinator
+        if replaced and (old.ending or not self._rejoin):
+            if not old.verdict:
+                self.go_alone(failures.lost(0, "its agent was started again"))
             return
-        self.directive = news
-        if news["joined"] and news["attempt"] != self._attempt_seen:
-            self._attempt_seen = self._spool.attempt = news["attempt"]
-            self._spool.requeues = news["requeues"]
-            # What a new node 0 would have to begin with.
-            self.link.update(next=news["attempt"] + 1, requeues=news["requeues"] + 1, veteran=True)
-            self.on_attempt()
+        self.personal, self.directive = personal, directive
+        if directive.assignment and directive.past:
+            self._spool.attempt = directive.assignment.attempt
+            self._spool.requeues = directive.assignment.requeues
+            self.link.past = directive.past
 
-    def _check_leader(self) -> None:
-        plan, stop = self._plan, self.stop
+    def _check_coordinator(self) -> None:
+        plan, stop, index = self._plan, self.stop, self._member.index
         silence, closed = self.link.silence(), self.link.closed_for()
-        named = stop["failure"]["node"] if stop and stop["failure"]["kind"] == "node_lost" else None
-        if stop and self._node != 0 and named in (0, self._node):
+        named = stop.failure.node if stop and stop.failure.kind == "node_lost" else None
+        if stop and index != 0 and named in (0, index):
             self.go_alone(stop)
-        elif self.directive["leader"] is None:
+        elif self.directive.coordinator is None:
             if stop and silence > 1:
                 self.go_alone(stop)
             elif silence > plan.start_timeout:
                 self.go_alone(self._never_reached())
         elif stop:
             if (closed or silence) > silence_allowed(plan, True, closed is not None):
-                # A scheduler stops the other nodes when it loses one.
-                echo = stop["failure"]["kind"] == "preempted" and not self.leaving
+                # A scheduler stops the other members when it loses one.
+                echo = stop.failure.kind == "preempted" and not self.report.leaving
                 self.go_alone(failures.lost(0, "it ended with no word") if echo else stop)
         else:
             self.cut_off = silence > plan.node_timeout
-            patient = self._rejoin and not self.directive["ending"]
+            patient = self._rejoin and not self.directive.ending
             if silence > plan.node_timeout + plan.start_timeout * patient:
-                self.go_alone(
-                    failures.lost(0, f"node {self._node} heard nothing for {silence:.0f}s")
-                )
+                self.go_alone(failures.lost(0, f"node {index} heard nothing for {silence:.0f}s"))
 
-    def _never_reached(self) -> Json:
-        return failures.trouble(
-            failures.FINAL,
+    def _never_reached(self) -> Fault:
+        index, timeout = self._member.index, self._plan.start_timeout
+        failure = Failure(
             "network",
-            f"node {self._node} could not reach node 0 within {self._plan.start_timeout:g}s: "
-            + self.link.error,
-            node=self._node,
+            f"node {index} could not reach node 0 within {timeout:g}s: {self.link.error}",
+            index,
             advice="See whether node 0 started, and that TCP ports 20000-29999 are open between "
             "the nodes. `start_timeout` sets the wait.",
         )
+        return Fault(Grade.FINAL, failure)

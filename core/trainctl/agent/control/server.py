@@ -1,65 +1,78 @@
-"""Node 0's end of the control connections. One thread, which never waits for a peer or a disk."""
+"""The coordinator's end of the control connections."""
 
 from __future__ import annotations
 
 import contextlib
 import json
-import queue
 import selectors
 import socket
-import threading
 import time
+from typing import Callable
 
+from .. import threads
 from ..clock import Clock
-from ..plan import Json, Plan
+from ..protocol.codec import decode
+from ..protocol.control import Directive, Handshake, Hello, Member, Personal, Report, Transfer
+from ..protocol.plan import Plan
 from . import wire
 from .coordinator import Coordinator
 
-_LONGEST_GREETING = 1 << 10
 _LONGEST_REPORT = 4 << 20
-_GREETING_PATIENCE = 30.0
-_SENDERS = 8
+_HANDSHAKE_PATIENCE = 30.0
 
 
 class _Peer:
-    def __init__(self, connection: socket.socket, now: float) -> None:
+    """One connection: a stranger's, until it has proved the token and been admitted."""
+
+    def __init__(self, connection: socket.socket, address: str, now: float) -> None:
         self.connection = connection
+        self.address = address[len("::ffff:") :] if address.startswith("::ffff:") else address
         self.since = now
         self.challenge: str | None = None
-        self.greeting: Json | None = None
-        self.node: int | None = None
+        self.proven = False
+        self.member: Member | None = None
         self.inbox = b""
         self.outbox = b""
-        self.told: object = None
+        self.personal: Personal | None = None
+        self.packed_personal = b""
+        self.told = b""
 
 
 class Server:
+    """The thread that feeds the coordinator. It never waits for a peer or a disk.
+
+    A connection that asks for a transfer goes to `on_transfer`, which must not wait either.
+    """
+
     def __init__(
-        self, plan: Plan, token: str, generation: int, rejoin: bool, loopback: bool
+        self,
+        plan: Plan,
+        digest: str,
+        own: Member,
+        token: str,
+        rejoin: bool,
+        loopback: bool,
+        on_transfer: Callable[[socket.socket, Transfer], None],
     ) -> None:
         self._plan = plan
         self._token = token
         self._loopback = loopback
+        self._on_transfer = on_transfer
         self._listener = self._bind()
         self.port: int = self._listener.getsockname()[1]
-        self.parcels: dict[str, tuple[Json, str | None]] = {}
-        """For each `once` step that is done, what to tell a node that asks, and a file to send."""
-        self._session = wire.nonce()
-        self._coordinator = Coordinator(plan, generation, rejoin, self._worker_port)
+        self.coordinator = Coordinator(plan, digest, own, rejoin, self._worker_port, time.time)
         self._clock = Clock()
         self._selector = selectors.DefaultSelector()
         self._strangers: dict[_Peer, None] = {}
         self._peers: dict[int, _Peer] = {}
-        self._directive: Json = {}
-        self._encoded = b""
-        self._deliveries: queue.SimpleQueue[_Peer] = queue.SimpleQueue()
-        self._senders = 0
+        self._directive: Directive | None = None
+        self._packed = b""
         self._listener.setblocking(False)
         self._selector.register(self._listener, selectors.EVENT_READ)
-        threading.Thread(target=self._run, daemon=True).start()
+        threads.start(self._run)
 
     def linger(self, patience: float) -> None:
-        """Let the other nodes hang up first, so that each has the last directive."""
+        """Let the other members hang up first, so that each has the last directive."""
         deadline = time.monotonic() + patience
         while len(self._peers) > 1 and time.monotonic() < deadline:
             time.sleep(0.002)
@@ -97,17 +110,17 @@ class Server:
             self._publish()
 
     def _tick(self, now: float) -> None:
-        self._coordinator.tick(now)
-        for peer in [p for p in self._strangers if now - p.since > _GREETING_PATIENCE]:
+        self.coordinator.tick(now)
+        for peer in [p for p in self._strangers if now - p.since > _HANDSHAKE_PATIENCE]:
             self._close(peer)
 
     def _accept(self, now: float) -> None:
         with contextlib.suppress(OSError):
             for _ in range(256):
-                connection = self._listener.accept()[0]
+                connection, address = self._listener.accept()
                 connection.setblocking(False)
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                peer = _Peer(connection, now)
+                peer = _Peer(connection, address[0], now)
                 self._strangers[peer] = None
                 self._selector.register(connection, selectors.EVENT_READ, peer)
                 if len(self._strangers) > 2 * self._plan.nodes + 128:
@@ -125,68 +138,79 @@ class Server:
             return
         *lines, peer.inbox = (peer.inbox + data).split(b"\n")
         for line in lines:
-            if not (self._take(peer, line, now) if peer.greeting else self._greet(peer, line)):
+            if peer.member:
+                read_on = self._take(peer, line, now)
+            else:
+                read_on = self._admit(peer, line, now) if peer.proven else self._greet(peer, line)
+            if not read_on:
                 return
-        if len(peer.inbox) > (_LONGEST_REPORT if peer.greeting else _LONGEST_GREETING):
+        if len(peer.inbox) > (_LONGEST_REPORT if peer.proven else wire.LONGEST_HANDSHAKE):
             self._close(peer)
+
+    # Each of the next three takes one line, and says whether to read on.
 
     def _greet(self, peer: _Peer, line: bytes) -> bool:
         try:
-            message = json.loads(line[:_LONGEST_GREETING])
+            message = wire.parse_handshake(line)
             if peer.challenge is None:
                 peer.challenge = wire.nonce()
-                answer = wire.proof(self._token, "leader", message["challenge"])
-                self._send(peer, wire.encode({"proof": answer, "challenge": peer.challenge}))
+                proof = wire.proof(self._token, "coordinator", message.challenge)
+                self._send(peer, wire.line(Handshake(peer.challenge, proof)))
                 return True
-            proven = wire.proves(message, self._token, "node", peer.challenge)
-        except (ValueError, KeyError, TypeError, RecursionError):
-            proven = False
-        if not proven:
+            peer.proven = wire.proves(message, self._token, "member", peer.challenge)
+        except ValueError:
+            pass
+        if not peer.proven:
             self._close(peer)
             return False
-        peer.greeting = message
-        if "fetch" in message:
-            self._hand_over(peer)
+        if message.transfer:
+            self._selector.unregister(peer.connection)
+            self._strangers.pop(peer, None)
+            self._on_transfer(peer.connection, message.transfer)
             return False
         return True
 
-    def _take(self, peer: _Peer, line: bytes, now: float) -> bool:
-        assert peer.greeting
-        node, session = peer.greeting["node"], peer.greeting["session"]
-        report = json.loads(line) if line else None
-        if peer.node is not None and self._coordinator.knows(node, session):
-            self._coordinator.receive(node, report, now)
-            self._send(peer, b"\n")
-            return True
-        generation = peer.greeting["generation"]
-        if not report or not self._coordinator.admit(node, session, generation, report, now):
+    def _admit(self, peer: _Peer, line: bytes, now: float) -> bool:
+        hello = decode(Hello, json.loads(line))
+        member = hello.member._replace(address=peer.address if hello.member.index else None)
+        if not self.coordinator.admit(hello._replace(member=member), now):
             self._close(peer)
             return False
-        if earlier := self._peers.get(node):
-            earlier.node = None
-            if earlier is not peer:
-                self._close(earlier)
-        peer.node, self._peers[node] = node, peer
+        if earlier := self._peers.get(member.index):
+            earlier.member = None
+            self._close(earlier)
+        peer.member, self._peers[member.index] = member, peer
         self._strangers.pop(peer, None)
         self._publish(peer)
         return True
 
+    def _take(self, peer: _Peer, line: bytes, now: float) -> bool:
+        assert peer.member
+        if not self.coordinator.has(peer.member):  # It was given up, and may ask to join anew.
+            self._close(peer)
+            return False
+        report = decode(Report, json.loads(line)) if line else None
+        self.coordinator.receive(peer.member.index, report, now)
+        self._send(peer, b"\n")
+        return True
+
     def _publish(self, *also: _Peer) -> None:
-        directive, turn = self._coordinator.directive(), self._coordinator.turn()
+        directive, turn = self.coordinator.directive(), self.coordinator.turn()
         audience = list(also)
         if directive != self._directive:
-            self._directive = directive
-            self._encoded = wire.encode({**directive, "leader": self._session, "turn": None})
+            self._directive, self._packed = directive, wire.packed(directive)
             audience = list(self._peers.values())
         elif turn and turn[0] in self._peers:
             audience.append(self._peers[turn[0]])
         for peer in audience:
-            message = self._encoded
-            if turn and turn[0] == peer.node:
-                message = wire.encode({**directive, "leader": self._session, "turn": turn[1]})
-            if message != peer.told:
-                peer.told = message
-                self._send(peer, message)
+            assert peer.member
+            personal = self.coordinator.personal(peer.member.index)
+            if personal != peer.personal:
+                peer.personal, peer.packed_personal = personal, wire.packed(personal)
+            elif peer.told is self._packed:
+                continue
+            peer.told = self._packed
+            self._send(peer, wire.directive_line(peer.packed_personal, self._packed))
 
     def _send(self, peer: _Peer, data: bytes) -> None:
         waited, peer.outbox = bool(peer.outbox), peer.outbox + data
@@ -206,27 +230,7 @@ class Server:
         self._selector.unregister(peer.connection)
         peer.connection.close()
         self._strangers.pop(peer, None)
-        if peer.node is not None and peer.greeting:
-            del self._peers[peer.node]
-            if self._coordinator.knows(peer.node, peer.greeting["session"]):
-                self._coordinator.disconnect(peer.node, self._clock.now())
-
-    def _hand_over(self, peer: _Peer) -> None:
-        self._selector.unregister(peer.connection)
-        self._strangers.pop(peer, None)
-        self._deliveries.put(peer)
-        if self._senders < _SENDERS:
-            self._senders += 1
-            threading.Thread(target=self._deliver, daemon=True).start()
-
-    def _deliver(self) -> None:
-        while True:
-            peer = self._deliveries.get()
-            assert peer.greeting
-            with contextlib.suppress(OSError, KeyError), peer.connection as connection:
-                connection.settimeout(60)
-                header, path = self.parcels[peer.greeting["fetch"]]
-                connection.sendall(wire.encode(header))
-                if path and (peer.greeting["whole"] or not header["shared"]):
-                    with open(path, "rb") as file:
-                        connection.sendfile(file)
+        if peer.member:
+            del self._peers[peer.member.index]
+            if self.coordinator.has(peer.member):
+                self.coordinator.disconnect(peer.member.index, self._clock.now())

@@ -1,7 +1,6 @@
-"""The control connection: its ports, its messages, and the proof of the run's token.
+"""The control connection: its ports, its framing, and the proof of the run's token.
 
-A message is a line of JSON, and an empty line is a heartbeat. Each node sends its whole report and
-node 0 its whole directive, so after a reconnect nothing has to be replayed.
+A message is a line of JSON, and an empty line is a heartbeat.
 """
 
 from __future__ import annotations
@@ -12,32 +11,14 @@ import json
 import os
 import socket
 
-from ..plan import Json
+from ..protocol.codec import decode, encode
+from ..protocol.control import Directive, Handshake, Personal, Transfer
 
 # A run owns a block of ports, below the range from which kernels pick outgoing ones.
 _FIRST_PORT, _BLOCKS, BLOCK = 20000, 624, 16
 SPARE, REHEARSAL, FIRST_WORKER = 1, 2, 3
 _CANDIDATES = 8
-
-# A report's `mark` counts the node's progress, and the directive's is the lowest of them.
-FINALIZE, FINISHED, TOLD = 1_000_000, 2_000_000, 2_000_001
-
-FIRST_REPORT: Json = {
-    "mark": 0,
-    "ready": False,  # prepared, and nothing of an earlier attempt is left
-    "next": 0,  # the attempt that a new node 0 should begin with
-    "requeues": 0,
-    "veteran": False,  # it has been part of the run before this connection
-    "finished": -1,  # the last attempt whose processes are all gone
-    "turn": None,  # the mark at which it wants, or has, the turn to install
-    "rehearsal": None,  # "running" or "done"
-    "output": 0,  # rises whenever a worker prints
-    "stacks": None,
-    "trouble": None,
-    "stop": None,
-    "leaving": False,
-    "force": False,
-}
+LONGEST_HANDSHAKE = 1 << 10
 
 
 def candidate_ports(run_id: str) -> list[int]:
@@ -62,8 +43,30 @@ def is_free(port: int, loopback: bool) -> bool:
     return True
 
 
-def encode(message: Json) -> bytes:
-    return json.dumps(message, separators=(",", ":")).encode() + b"\n"
+def packed(message: object) -> bytes:
+    return json.dumps(encode(message, defaults=False), separators=(",", ":")).encode()
+
+
+def line(message: object) -> bytes:
+    return packed(message) + b"\n"
+
+
+def directive_line(personal: bytes, directive: bytes) -> bytes:
+    """From parts that are `packed` already, as thousands of members get the same directive."""
+    return b"[%s,%s]\n" % (personal, directive)
+
+
+def parse_directive(text: bytes) -> tuple[Personal, Directive]:
+    personal, directive = json.loads(text)
+    return decode(Personal, personal), decode(Directive, directive)
+
+
+def parse_handshake(text: bytes) -> Handshake:
+    """It may come from anyone. Raises ValueError if it is none."""
+    try:
+        return decode(Handshake, json.loads(text[:LONGEST_HANDSHAKE]))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 def nonce() -> str:
@@ -74,25 +77,24 @@ def proof(token: str, role: str, challenge: str) -> str:
     return hmac.new(token.encode(), f"{role} {challenge}".encode(), "sha256").hexdigest()
 
 
-def proves(message: Json, token: str, role: str, challenge: str) -> bool:
-    return hmac.compare_digest(
-        str(message["proof"]).encode(), proof(token, role, challenge).encode()
-    )
+def proves(message: Handshake, token: str, role: str, challenge: str) -> bool:
+    return hmac.compare_digest(message.proof.encode(), proof(token, role, challenge).encode())
 
 
-def dial(host: str, port: int, token: str, greeting: Json) -> socket.socket:
-    """Connect to this run's node 0, or raise OSError. Each side proves that it has the token."""
+def dial(host: str, port: int, token: str, transfer: Transfer | None = None) -> socket.socket:
+    """Connect to this run's coordinator, or raise OSError."""
     connection = socket.create_connection((host, port), timeout=5)
     try:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         challenge = nonce()
-        connection.sendall(encode({"challenge": challenge}))
+        connection.sendall(line(Handshake(challenge)))
         with connection.makefile("rb") as file:
-            answer = json.loads(file.readline(1024))
-        if not proves(answer, token, "leader", challenge):
+            answer = parse_handshake(file.readline(LONGEST_HANDSHAKE))
+        if not proves(answer, token, "coordinator", challenge):
             raise ConnectionError("it belongs to another run")
-        connection.sendall(encode({**greeting, "proof": proof(token, "node", answer["challenge"])}))
-    except (ValueError, KeyError, TypeError, RecursionError):
+        ours = proof(token, "member", answer.challenge)
+        connection.sendall(line(Handshake(proof=ours, transfer=transfer)))
+    except ValueError:
         connection.close()
         raise ConnectionError("it belongs to another program") from None
     except OSError:

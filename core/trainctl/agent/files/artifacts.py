@@ -1,4 +1,4 @@
-"""What a node leaves in the output folder, for a person or for a later allocation."""
+"""What a node leaves in the output folder."""
 
 from __future__ import annotations
 
@@ -11,9 +11,12 @@ import threading
 import time
 from typing import Mapping
 
+from .. import threads
 from ..logs.secrets import Masker
 from ..logs.spool import Spool
-from ..plan import Json, Plan
+from ..protocol.control import Member
+from ..protocol.layout import RunFolder
+from ..protocol.plan import Plan
 
 _COPY_EVERY = 120.0
 _SENSITIVE_NAME = re.compile(
@@ -22,45 +25,36 @@ _SENSITIVE_NAME = re.compile(
     re.I,
 )
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
-_ATTEMPT = re.compile(r"attempt(\d+)-requeues(\d+)")
 
 
 class Artifacts:
-    def __init__(self, plan: Plan, node: int, spool: Spool, masker: Masker) -> None:
+    """One node's folder among a run's artifacts. Any method may wait for the storage for ever."""
+
+    def __init__(self, plan: Plan, member: Member, spool: Spool, masker: Masker) -> None:
         self._plan = plan
+        self._host = member.host
         self._spool = spool
         self._masker = masker
         self._copied: dict[str, int | None] = {}
         self._copying = threading.Lock()
-        run = os.path.join(plan.output_dir, "artifacts", plan.run_id)
-        self._history = os.path.join(run, ".history")
-        self.folder = os.path.join(run, f"node{node}")
-
-    def history(self, requeues: int) -> Json:
-        """Fields of the first report that go on from the run's earlier allocations."""
-        names = []
-        with contextlib.suppress(OSError):
-            names = os.listdir(self._history)
-        earlier = [match for match in map(_ATTEMPT.fullmatch, names) if match]
-        return {
-            "next": max([requeues, *(int(match[1]) + 1 for match in earlier)]),
-            "requeues": max([requeues, *(int(match[2]) + 1 for match in earlier)]),
-            "rehearsal": "done" if "rehearsed" in names else None,
-        }
-
-    def remember(self, name: str) -> None:
-        with contextlib.suppress(OSError):
-            os.makedirs(self._history, exist_ok=True)
-            open(os.path.join(self._history, name), "w").close()
+        self.folder = RunFolder(plan.output_dir, plan.run_id).node(member.index)
 
     def begin(self, plan_text: bytes) -> None:
         os.makedirs(self.folder, exist_ok=True)
-        system = os.uname()
-        versions = f"host: {system.nodename}\nkernel: {system.sysname} {system.release}\n"
-        versions += f"architecture: {system.machine}\nagent's python: {sys.version.split()[0]}\n"
         self._write("plan.json", plan_text)
-        self._write("system.txt", versions.encode())
-        threading.Thread(target=self._copy_now_and_then, daemon=True).start()
+        self._write("system.txt", self._system())
+        threads.start(self._copy_now_and_then)
+
+    def record_system(self, attempt: int) -> None:
+        """Under the name of its first attempt, since a requeue overwrites `system.txt`."""
+        self._write(f"system-attempt{attempt}.txt", self._system())
+
+    def _system(self) -> bytes:
+        system = os.uname()
+        return os.fsencode(
+            f"host: {self._host}\nkernel: {system.sysname} {system.release}\n"
+            f"architecture: {system.machine}\nagent's python: {sys.version.split()[0]}\n"
+        )
 
     def record_environment(self, env: Mapping[str, str]) -> None:
         # `local` inherits the submitter's variables, whose secrets nobody has declared.
@@ -68,8 +62,7 @@ class Artifacts:
             f"{name}={'***' if _SENSITIVE_NAME.search(name) else _URL_LOGIN.sub('***', text)}\n"
             for name, text in sorted(env.items())
         )
-        with contextlib.suppress(OSError):
-            self._write("environment.txt", os.fsencode("".join(lines)))
+        self._write("environment.txt", os.fsencode("".join(lines)))
 
     def rescue(self, root: str, paths: list[str]) -> None:
         """Keep the files that the job wrote outside `persist`, and say so."""

@@ -7,16 +7,27 @@ import json
 import os
 import signal
 import sys
-from typing import Mapping, Sequence
+from typing import Mapping, NamedTuple, Sequence
 
 from ..logs.secrets import Masker, read_secrets
+from ..protocol.codec import Json, decode, encode
 
 
-def session_path(work: str, run_id: str, node: int) -> str:
-    return os.path.join(work, f".session-{run_id}-{node}")
+class _Context(NamedTuple):
+    """Where a job's processes run, and with what variables, less the secrets' values."""
+
+    cwd: str
+    env: Json
+    secrets: str
+    """The path from which those are read."""
+    names: tuple[str, ...]
 
 
-def save_session(
+def context_path(work: str, run_id: str, node: int) -> str:
+    return os.path.join(work, f".context-{run_id}-{node}")
+
+
+def save_context(
     path: str,
     cwd: str,
     env: Mapping[str, str],
@@ -25,27 +36,27 @@ def save_session(
     names: Sequence[str],
 ) -> None:
     hidden = {name: masker.hide(text) for name, text in env.items() if name not in names}
-    session = {"cwd": cwd, "env": hidden, "secrets": secrets_path, "names": list(names)}
+    context = _Context(cwd, hidden, secrets_path, tuple(names))
     with contextlib.suppress(OSError):
         with open(os.open(path + "~", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-            json.dump(session, file)
+            json.dump(encode(context), file)
         os.replace(path + "~", path)
 
 
 def enter(path: str, command: Sequence[str]) -> int:
     try:
         with open(path) as file:
-            session = json.load(file)
-        secrets = read_secrets(session["secrets"], session["names"])
-        os.chdir(session["cwd"])
+            context = decode(_Context, json.load(file))
+        secrets = read_secrets(context.secrets, context.names)
+        os.chdir(context.cwd)
     except OSError:
         print(
             "trainctl: the job is not running on this node; see `trainctl status`", file=sys.stderr
         )
         return 125
     masker = Masker(secrets)
-    env = {name: masker.reveal(text) for name, text in session["env"].items()}
-    env.update({name: secrets[name] for name in session["names"] if name in secrets})
+    env = {name: masker.reveal(text) for name, text in context.env.items()}
+    env.update({name: secrets[name] for name in context.names if name in secrets})
     env.update({name: os.environ[name] for name in ("TERM",) if name in os.environ})
     command = command or ["bash"]
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that is inherited.

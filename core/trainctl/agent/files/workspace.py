@@ -8,11 +8,13 @@ import shutil
 import time
 from typing import Iterator
 
-from ..plan import Plan
+from ..protocol.plan import Plan
 from .packs import PackError, unpack
 
 
 class Workspace:
+    """The folder in which the job runs, and which of its files are only copies."""
+
     def __init__(self, plan: Plan, folder: str) -> None:
         self._plan = plan
         self._ours = plan.packs is not None

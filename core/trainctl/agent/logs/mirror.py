@@ -8,12 +8,14 @@ import os
 import select
 import threading
 
+from .. import threads
+
 _CHUNK = 1 << 18
 _MOST_IN_MEMORY = 4 << 20
 
 
 class Mirror:
-    """What waits to be printed stays in the spool, and only its place is remembered."""
+    """The thread that prints the log. What waits for it stays in the spool, by its place."""
 
     def __init__(self) -> None:
         self._queue: collections.deque[bytes | tuple[str, int, int]] = collections.deque()
@@ -21,7 +23,7 @@ class Mirror:
         self._in_memory = 0
         self._busy = False
         self._sequence = 0
-        threading.Thread(target=self._run, daemon=True).start()
+        threads.start(self._run)
 
     def add_range(self, path: str, start: int, end: int) -> None:
         with self._changed:

@@ -8,6 +8,7 @@ import threading
 import time
 from typing import Callable
 
+from .. import threads
 from .secrets import Masker
 
 _READ = 1 << 16
@@ -27,18 +28,21 @@ class Stream:
         self.descriptor: int | None = descriptor
         self.source = source
         self.received = 0
+        self.last_output: float | None = None
         self.tail = b""
         self.partial = b""
         self.after_return = False
 
 
 class Pump:
+    """The reader of every child's output, which hands it to a sink."""
+
     def __init__(self, sink: Sink, masker: Masker) -> None:
         self._sink = sink
         self._masker = masker
         self._lock = threading.Lock()
         self._selector = selectors.DefaultSelector()
-        threading.Thread(target=self._run, daemon=True).start()
+        threads.start(self._run)
 
     def add(self, descriptor: int, source: str | None) -> Stream:
         os.set_blocking(descriptor, False)
@@ -74,6 +78,7 @@ class Pump:
             return 0
         if data:
             stream.received += len(data)
+            stream.last_output = time.time()
             self._take(stream, data)
         else:
             self._selector.unregister(stream.descriptor)

@@ -28,6 +28,8 @@ def read_secrets(path: str, names: Iterable[str]) -> dict[str, str]:
 
 
 class Masker:
+    """The secrets' values, in each form in which a program may print them."""
+
     def __init__(self, secrets: Mapping[str, str]) -> None:
         # A file's last newline is not part of what must stay hidden.
         bare = {name: text.strip() for name, text in secrets.items()}

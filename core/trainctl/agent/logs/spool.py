@@ -3,21 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import threading
 import time
-from typing import Any
 
-from ..protocol.events import EVENT_TAG, EVENT_VERSION, stamp
+from ..protocol.events import (
+    STAMP_LENGTH,
+    AttemptStart,
+    Body,
+    Event,
+    Note,
+    Progress,
+    Restart,
+    stamp,
+)
+from ..protocol.failures import Failure
+from ..protocol.verdicts import Verdict
 from .mirror import Mirror
 from .pump import prefixed
 from .secrets import Masker
 
+_REPEAT_EVERY = 500
+_FAILURES_REPEATED = 5
 _RESERVE = 1 << 17
 
 
 class _File:
+    """A file of whole lines, which is opened when it is first written."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         self.size = 0
@@ -45,6 +58,8 @@ class _File:
 
 
 class Spool:
+    """One agent's log, a file for each attempt, and its file of events."""
+
     def __init__(self, folder: str, node: int, masker: Masker, mirror: Mirror | None) -> None:
         os.makedirs(folder, exist_ok=True)
         self.attempt = 0
@@ -57,6 +72,8 @@ class Spool:
         self._events = _File(self._stem + ".events")
         self._logs: dict[int, _File] = {}
         self._dropped = 0
+        self._repeated: dict[type, bytes] = {}
+        self._since_repeat = 0
         # Given up when the disk fills, so that the verdict still fits.
         reserve = _File(self._stem + ".reserve")
         reserve.append(os.urandom(_RESERVE))
@@ -77,6 +94,8 @@ class Spool:
                 if not self._dropped:
                     self.note(f"node {self._node} cannot write its log; is its disk full?")
                 self._dropped += lines.count(b"\n")
+            if self._mirror and self._repeated:
+                self._repeat_events(lines.count(b"\n"))
 
     def say(self, text: str) -> None:
         """Put the agent's own words in the log."""
@@ -84,21 +103,32 @@ class Spool:
 
     def note(self, text: str) -> None:
         """Warn the user."""
-        self.event("note", text=text)
+        self.event(Note(text))
 
-    def event(self, kind: str, **fields: Any) -> None:
+    def event(self, body: Body) -> Event:
+        """Gives it as it was written, with no secret in it."""
         with self._lock:
-            line = self.event_line(kind, **fields)
+            event = Event(
+                self._without_secrets(body), time.time(), self._node, self.attempt, self.requeues
+            )
+            line = event.line()
             if not self._events.append(line):
                 self._release_reserve()
                 self._events.append(line)
             self._log(line, keep=True)
+            if isinstance(event.body, AttemptStart):
+                short = event.body._replace(
+                    hosts=None, failures=event.body.failures[-_FAILURES_REPEATED:]
+                )
+                self._repeated[AttemptStart] = event._replace(body=short).line()
+            elif isinstance(event.body, Progress):
+                self._repeated[Progress] = line
+            return event
 
-    def event_line(self, kind: str, **fields: Any) -> bytes:
-        now = time.time()
-        common = {"node": self._node, "attempt": self.attempt, "requeues": self.requeues}
-        event = {"v": EVENT_VERSION, "type": kind, "time": now, **common, **self._masked(fields)}
-        return stamp(now) + EVENT_TAG + json.dumps(event, separators=(",", ":")).encode() + b"\n"
+    def masked(self, failure: Failure) -> Failure:
+        # Only free text: a secret that spells `failed` must not break the protocol.
+        mask = self._masker.mask_text
+        return failure._replace(message=mask(failure.message), evidence=mask(failure.evidence))
 
     def close(self) -> None:
         with self._lock:
@@ -106,14 +136,21 @@ class Spool:
             for file in (self._events, *self._logs.values()):
                 file.close()
 
-    def _masked(self, fields: dict[str, Any]) -> dict[str, Any]:
-        # Only free text: a secret that spells `failed` must not break the protocol.
-        masked = dict(fields)
-        for name in fields.keys() & {"text", "message", "evidence"}:
-            masked[name] = self._masker.mask_text(fields[name])
-        if fields.get("failure"):
-            masked["failure"] = self._masked(fields["failure"])
-        return masked
+    def _without_secrets(self, body: Body) -> Body:
+        """Earlier attempts' failures were masked by the members that had them."""
+        if isinstance(body, Note):
+            return Note(self._masker.mask_text(body.text))
+        if isinstance(body, (Restart, Verdict)) and body.failure:
+            return body._replace(failure=self.masked(body.failure))
+        return body
+
+    def _repeat_events(self, lines: int) -> None:
+        """Whoever reads a mirror may fetch only its last lines, and must find these among them."""
+        self._since_repeat += lines
+        if self._since_repeat >= _REPEAT_EVERY:
+            self._since_repeat = 0
+            for line in self._repeated.values():
+                self._log(stamp(time.time()) + line[STAMP_LENGTH:], keep=not self._dropped)
 
     def _log(self, data: bytes, keep: bool) -> bool:
         if self.attempt not in self._logs:

@@ -21,6 +21,8 @@ _KILL_PATIENCE = 60.0
 
 
 class Child:
+    """A process that the agent started, and how it ended."""
+
     def __init__(self, popen: subprocess.Popen[bytes] | None, stream: Stream) -> None:
         self.popen = popen
         self.pid = popen.pid if popen else -1
@@ -31,6 +33,8 @@ class Child:
 
 
 class Processes:
+    """The agent's descendants, and the main thread's one way to wait."""
+
     def __init__(self, pump: Pump, guardian: Guardian | None = None) -> None:
         self.clock = Clock()
         self.pump = pump
@@ -106,7 +110,7 @@ class Processes:
             os.close(write_end)
         self._children[popen.pid] = child = Child(popen, stream)
         self._groups.add(popen.pid)
-        self._track(popen.pid)
+        self._track(popen.pid, alive=True)
         return child
 
     def _reap(self) -> bool:
@@ -123,9 +127,9 @@ class Processes:
             self._guardian.check()
         return any_ended
 
-    def _track(self, group: int) -> None:
+    def _track(self, group: int, *, alive: bool) -> None:
         if self._guardian:
-            self._guardian.track(group)
+            self._guardian.track(group, alive=alive)
 
     def living(self, spare: Iterable[int] = ()) -> list[tree.Process]:
         """The descendants, less those in or below the process groups in `spare`."""
@@ -133,7 +137,7 @@ class Processes:
         # An empty group's number can be given to a stranger.
         for group in self._groups - {p.group for p in found} - self._children.keys():
             self._groups.discard(group)
-            self._track(-group)
+            self._track(group, alive=False)
         groups, spared = set(spare), set()
         for process in found:
             if process.group in groups or process.parent in spared:

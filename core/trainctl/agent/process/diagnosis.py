@@ -1,27 +1,14 @@
-"""Describing what went wrong on a node, and what that means for the run."""
+"""From the way a process ended, and its last lines, to a fault."""
 
 from __future__ import annotations
 
 import contextlib
 import re
 import signal
-from typing import Any, Sequence
+from typing import Sequence
 
-from ..plan import Json, Plan
-
-# A trouble's grade.
-ECHO = "echo"
-"""A worker's failure that only shows that another failed."""
-WORKER = "worker"
-"""A worker's own failure, or a hang. A restart may mend it."""
-FINAL = "final"
-"""A step's or the agent's failure."""
-STOP = "stop"
-"""The run was stopped from outside, or lost a node."""
-
-CANNOT_RUN = 125
-TIME_LIMIT_EXIT = 124
-REQUEUE_EXIT = 143
+from ..protocol.failures import Failure, FailureKind, Fault, Grade
+from ..protocol.plan import Rule
 
 _LINES_SEARCHED = 60
 _EVIDENCE = 6000
@@ -30,68 +17,41 @@ _SHELL_SIGNALS = {
 }
 
 
-class NodeError(Exception):
-    """Ends the run, with no restart."""
-
-    def __init__(self, trouble: Json) -> None:
-        super().__init__(trouble["failure"]["message"])
-        self.trouble = trouble
-
-
-def trouble(grade: str, kind: str, message: str, requeue: bool = False, **fields: Any) -> Json:
-    failure: Json = {"kind": kind, "message": message, "node": None, "rank": None, "step": None}
-    failure.update({"evidence": "", "advice": "", "exit_code": CANNOT_RUN}, **fields)
-    return {"grade": grade, "requeue": requeue, "failure": failure}
-
-
-def cannot_run(node: int, message: str, advice: str = "", step: str | None = None) -> NodeError:
-    kind = "step" if step else "unknown"
-    return NodeError(trouble(FINAL, kind, message, node=node, advice=advice, step=step))
-
-
-def stopped(plan: Plan, reason: str, node: int | None) -> Json:
-    message, advice = {
-        "cancelled": ("the run was cancelled", ""),
-        "preempted": (f"node {node} was preempted, or told to stop", "Go on with `run --resume`."),
-        "time_limit": ("the time limit was reached", "Raise `time_limit`, or use `run --resume`."),
-    }[reason]
-    preempted = reason == "preempted"
-    return trouble(
-        STOP,
-        reason,
-        message,
-        requeue=preempted,
-        node=node if preempted else None,
-        advice=advice,
-        exit_code=128 + plan.signal_number,
-    )
-
-
-def lost(node: int, how: str) -> Json:
-    advice = "Check that node's health and network. `requeues` sets how often the job goes on."
-    message = f"node {node} was lost: {how}"
-    return trouble(STOP, "node_lost", message, requeue=True, node=node, advice=advice)
-
-
-def of_process(
-    rules: Sequence[Json], who: str, code: int, signalled: bool, output: str, out_of_memory: bool
-) -> Json:
-    """The trouble of a worker that failed."""
-    kind, advice, message = "exit", "", f"{who} exited with code {code}"
+def diagnose(
+    rules: Sequence[Rule], who: str, code: int, signalled: bool, output: str, out_of_memory: bool
+) -> Fault:
+    """The fault of a worker or a step that failed."""
+    kind: FailureKind = "exit"
+    advice, message = "", f"{who} exited with code {code}"
     if signalled or code in _SHELL_SIGNALS:
         kind, message = "signal", f"{who} was killed by {_signal_name(code - 128)}"
     lines = output.splitlines()
-    recent = "\n".join(lines[-_LINES_SEARCHED:])
-    matches = [rule for rule in rules if re.search(rule["pattern"], recent, re.MULTILINE)]
-    rule = min(matches, key=lambda rule: rule["echo"], default=None)
+    matches, unusable = _matching(rules, "\n".join(lines[-_LINES_SEARCHED:]))
+    rule = min(matches, key=lambda rule: rule.echo, default=None)
     killed = code == 128 + signal.SIGKILL
     if killed and out_of_memory:
         kind, message, rule = "oom", f"{who} ran out of memory and was killed", None
         advice = "Ask for more memory, or use fewer data-loader workers or a smaller batch."
-    elif rule and not (killed and rule["echo"]):
-        kind, advice = rule["kind"] or kind, rule["advice"]
-    grade = ECHO if rule and rule["echo"] and not killed else WORKER
-    return trouble(grade, kind, message, evidence=_evidence(lines), advice=advice, exit_code=code)
+    elif rule and not (killed and rule.echo):
+        kind, advice = rule.kind or kind, rule.advice
+    elif unusable:
+        advice = f"The rule `{unusable[0].pattern}` was not tried: the node's Python is too old."
+    grade = Grade.ECHO if rule and rule.echo and not killed else Grade.WORKER
+    return Fault(
+        grade, Failure(kind, message, evidence=_evidence(lines), advice=advice, exit_code=code)
+    )
+
+
+def _matching(rules: Sequence[Rule], text: str) -> tuple[list[Rule], list[Rule]]:
+    """Those that match; and those that the client's Python took, and this one refuses."""
+    matches, unusable = [], []
+    for rule in rules:
+        try:
+            if re.search(rule.pattern, text, re.MULTILINE):
+                matches.append(rule)
+        except re.error:
+            unusable.append(rule)
+    return matches, unusable
 
 
 def _signal_name(number: int) -> str:
@@ -123,34 +83,3 @@ def oom_kills() -> int:
             if match := re.search(r"^oom_kill (\d+)", file.read(), re.MULTILINE):
                 return int(match[1])
     return 0
-
-
-def verdict(plan: Plan, cause: Json | None, attempt: int, requeues: int, agreed: bool) -> Json:
-    failure = cause["failure"] if cause else None
-    state = "failed" if failure else "succeeded"
-    code = failure["exit_code"] if failure else 0
-    if failure and failure["kind"] == "cancelled":
-        state, failure = "cancelled", None
-    return {
-        "state": state,
-        "exit_code": code,
-        "failure": failure,
-        "attempts": attempt + 1,
-        "agreed": agreed,
-        "requeue": bool(cause and cause["requeue"] and requeues < plan.requeues),
-    }
-
-
-def agent_exit_code(result: Json) -> int:
-    """What the scheduler sees. No program's own code can pass for a request to requeue."""
-    if result["state"] == "succeeded":
-        return 0
-    if result["requeue"]:
-        return REQUEUE_EXIT
-    kind = result["failure"]["kind"] if result["failure"] else "cancelled"
-    if kind == "time_limit":
-        return TIME_LIMIT_EXIT
-    if kind in ("cancelled", "preempted"):
-        return CANNOT_RUN
-    code: int = result["exit_code"]
-    return code if code < 128 and code != TIME_LIMIT_EXIT else 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Dict, Mapping, Optional, Sequence
 
-from ..plan import Json
+from ..protocol.plan import Variable
 
 Exports = Dict[str, Optional[str]]
 """What a step changed; None where it unset a variable."""
@@ -29,7 +29,7 @@ DUMP = (
 
 
 class UnsetError(Exception):
-    """`expand` names a variable that is not set."""
+    """A variable that `expand` names is not set."""
 
 
 def expand(text: str, env: Mapping[str, str]) -> str:
@@ -56,8 +56,8 @@ def changes(before: Mapping[str, str], after: Mapping[str, str]) -> Exports:
     return {name: after.get(name) for name in names if after.get(name) != before.get(name)}
 
 
-def _apply(env: dict[str, str], entry: Json) -> None:
-    name, value, mode = entry["name"], entry["value"], entry["mode"]
+def _apply(env: dict[str, str], entry: Variable) -> None:
+    name, value, mode = entry.name, entry.value, entry.mode
     if mode == "unset":
         env.pop(name, None)
     elif mode == "default":
@@ -73,7 +73,9 @@ def _apply(env: dict[str, str], entry: Json) -> None:
 
 
 class Environment:
-    def __init__(self, base: Mapping[str, str], overlay: Sequence[Json]) -> None:
+    """The variables so far, and the changes that are laid over them for each process."""
+
+    def __init__(self, base: Mapping[str, str], overlay: Sequence[Variable]) -> None:
         self.base = dict(base)
         self.overlay = list(overlay)
 
@@ -82,19 +84,19 @@ class Environment:
         cls,
         inherited: Mapping[str, str],
         given: Mapping[str, str],
-        plugins: Sequence[Json],
-        user: Sequence[Json],
+        plugins: Sequence[Variable],
+        user: Sequence[Variable],
     ) -> Environment:
         base = {name: text for name, text in inherited.items() if not _INHERITED.fullmatch(name)}
         base.setdefault("PYTHONUNBUFFERED", "1")
         base.update(given)
         for entry in plugins:
-            if entry["mode"] != "expand":
+            if entry.mode != "expand":
                 _apply(base, entry)
         # The user's plain values come first too, so that any `expand` can name them.
-        plain = [entry for entry in user if entry["mode"] in ("set", "unset")]
-        late = [entry for entry in plugins if entry["mode"] == "expand"]
-        late = [entry for entry in late if entry["name"] not in {e["name"] for e in plain}]
+        plain = [entry for entry in user if entry.mode in ("set", "unset")]
+        late = [entry for entry in plugins if entry.mode == "expand"]
+        late = [entry for entry in late if entry.name not in {e.name for e in plain}]
         return cls(base, [*plain, *late, *(entry for entry in user if entry not in plain)])
 
     def absorb(self, exports: Exports) -> None:
@@ -119,5 +121,5 @@ class Environment:
                 _apply(env, entry)
             except UnsetError as error:
                 if strict:
-                    raise UnsetError(f"env {entry['name']}: {error}") from None
+                    raise UnsetError(f"env {entry.name}: {error}") from None
         return env

@@ -1,18 +1,34 @@
-"""What the parts that run a node's processes all need."""
+"""What the parts that run a member's processes all need."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
-from ..plan import Plan
+from ..protocol.control import Seat
+from ..protocol.plan import Plan
 from .children import Processes
 from .environment import Environment
 
 
-class Host(NamedTuple):
-    plan: Plan
-    node: int
-    leader: str
-    scratch: str
-    processes: Processes
-    environment: Environment
+class Node:
+    """The place where a member runs processes, and its seat in the current assignment."""
+
+    def __init__(
+        self, plan: Plan, index: int, scratch: str, processes: Processes, environment: Environment
+    ) -> None:
+        self.plan = plan
+        self.index = index
+        """The member's. Logs and failures go by it, and ranks do not."""
+        self.scratch = scratch
+        self.processes = processes
+        self.environment = environment
+        self.rank = self.nodes = 0
+        self.role = self.master = ""
+
+    def take_seat(self, seat: Seat, nodes: int, master: str) -> None:
+        self.rank, self.role, self.nodes, self.master = seat.rank, seat.role, nodes, master
+        self.environment.absorb(
+            {
+                "TRAINCTL_NODE_RANK": str(seat.rank),
+                "TRAINCTL_NNODES": str(nodes),
+                "TRAINCTL_WORLD_SIZE": str(nodes * self.plan.procs_per_node),
+            }
+        )

@@ -6,11 +6,12 @@ import contextlib
 import fcntl
 import os
 import signal
-import threading
 from typing import Callable, Mapping, NamedTuple
 
+from .. import threads
 from .children import Child, Processes
 from .environment import DUMP, Exports, changes, parse_dump
+from .guardian import bash_path
 
 # The script is sourced, so that its exports can be printed afterwards. They go through a pipe,
 # as they may hold secrets. The trap covers `exit 0`, and the last line a script's own trap.
@@ -29,6 +30,8 @@ _STOP_GRACE = 5.0
 
 
 class Result(NamedTuple):
+    """How a script ended."""
+
     code: int
     signalled: bool
     output: str
@@ -45,10 +48,7 @@ def write_script(folder: str, name: str, text: str) -> str:
 
 
 def bash(*words: str) -> list[str]:
-    """Found before a recipe's own PATH can hide it."""
-    import shutil
-
-    return [shutil.which("bash") or "/bin/bash", "-eo", "pipefail", *words]
+    return [bash_path(), "-eo", "pipefail", *words]
 
 
 def run_script(
@@ -89,13 +89,12 @@ def _code(child: Child) -> int:
 
 
 class _Collector:
-    """Reads a pipe that a script's background children may keep open for ever."""
+    """The reader of a pipe that a script's background children may keep open for ever."""
 
     def __init__(self, descriptor: int) -> None:
         self._end = os.urandom(16).hex().encode()
         self._data = b""
-        self._thread = threading.Thread(target=self._read, args=(descriptor,), daemon=True)
-        self._thread.start()
+        self._thread = threads.start(lambda: self._read(descriptor))
 
     def _read(self, descriptor: int) -> None:
         while self._end not in self._data and (data := os.read(descriptor, 1 << 16)):

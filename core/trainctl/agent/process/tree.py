@@ -13,6 +13,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Process(NamedTuple):
+    """One row of the process table."""
+
     pid: int
     parent: int
     group: int
@@ -69,6 +71,10 @@ def table_from_ps() -> list[Process]:
         for row in rows
         if len(row) == 5 and int(row[0]) != ps.pid
     ]
+
+
+def is_zombie(pid: int) -> bool:
+    return any(process.state == "Z" for process in _read_all([pid]))
 
 
 def _is_dead(process: Process) -> bool:

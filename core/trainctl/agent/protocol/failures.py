@@ -101,3 +101,13 @@ def crashed(node: int, traceback: str) -> Fault:
         advice="This is a fault in trainctl, not in your job. Please report it.",
     )
     return Fault(Grade.FINAL, failure)
+
+
+def with_stalled_storage(fault: Fault, folder: str, node: int) -> Fault:
+    """The same fault, naming what may lie behind it."""
+    failure = fault.failure
+    if folder in failure.message:
+        return fault
+    message = f"{failure.message}; the storage of {folder} had stopped answering node {node}"
+    advice = f"Check that storage before you run again. {failure.advice}".strip()
+    return fault.with_failure(failure._replace(message=message, advice=advice))

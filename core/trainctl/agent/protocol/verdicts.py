@@ -68,14 +68,12 @@ def may_requeue(fault: Fault, requeues: int, allowed: int) -> bool:
     return fault.requeue and requeues < allowed
 
 
-def verdict_on(
-    cause: Fault | None, attempt: int, requeues: int, allowed: int, *, agreed: bool
-) -> Verdict:
+def verdict_on(cause: Fault | None, attempt: int, requeues: int, allowed: int) -> Verdict:
     if not cause:
-        return Verdict("succeeded", 0, None, attempt + 1, agreed)
+        return Verdict("succeeded", 0, attempts=attempt + 1)
     code = cause.failure.exit_code
     if cause.grade is Grade.CANCEL:
-        return Verdict("cancelled", code, None, attempt + 1, agreed)
+        return Verdict("cancelled", code, attempts=attempt + 1)
     failure = cause.failure._replace(attempt=attempt)
     requeue = may_requeue(cause, requeues, allowed)
-    return Verdict("failed", code, failure, attempt + 1, agreed, requeue)
+    return Verdict("failed", code, failure, attempts=attempt + 1, requeue=requeue)

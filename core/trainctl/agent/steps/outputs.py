@@ -7,7 +7,6 @@ name of its own, and the small file that gives its checksum is written last.
 from __future__ import annotations
 
 import contextlib
-import errno
 import glob
 import hashlib
 import json
@@ -17,16 +16,18 @@ import shutil
 import sys
 from typing import Callable, Iterable, Mapping
 
-from ..control.link import Link
 from ..files.packs import PackError, file_digest, unpack, write_pack
-from ..plan import Json, Plan, Step
+from ..files.storage import Storage
+from ..protocol.codec import Json
+from ..protocol.control import StepResult
+from ..protocol.layout import RunFolder
+from ..protocol.plan import Plan, Step
 
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.EFBIG, errno.ENOENT)
 _READ_UNASKED = re.compile(
     r"CC|CXX|(C|CPP|CXX|LD|NVCC_?)FLAGS|\w+_ARCH_LIST|VIRTUAL_ENV|CONDA_PREFIX"
 )
 _OF_ONE_RUN = re.compile(
-    r"TRAINCTL_(RUN_ID|ATTEMPT|(OUTPUT|ARTIFACTS|SCRATCH)_DIR|\w+_(ADDR|PORT))"
+    r"TRAINCTL_((FIRST_)?RUN_ID|ATTEMPT|(OUTPUT|ARTIFACTS|SCRATCH)_DIR|\w+_(ADDR|PORT))"
 )
 SMALL = 8 << 20
 """Up to this size, a pack goes over the control connection."""
@@ -37,12 +38,17 @@ def is_glob(pattern: str) -> bool:
 
 
 class Outputs:
-    def __init__(self, plan: Plan, root: str, scratch: str, say: Callable[[str], None]) -> None:
+    """The files that steps make in the code's folder, and the cache of them."""
+
+    def __init__(
+        self, plan: Plan, root: str, scratch: str, storage: Storage, say: Callable[[str], None]
+    ) -> None:
         self._plan = plan
         self._root = root
         self._scratch = scratch
+        self._storage = storage
         self._say = say
-        self.shared = os.path.join(plan.output_dir, "artifacts", plan.run_id, ".outputs")
+        self.shared = os.path.join(RunFolder(plan.output_dir, plan.run_id).root, ".outputs")
 
     def matches(self, patterns: Iterable[str]) -> list[str]:
         """The files, links and folders that the patterns cover, relative to the code's root."""
@@ -113,10 +119,14 @@ class Outputs:
 
     def restore(self, key: str) -> bool:
         folder = self._plan.cache_dir or ""
-        try:
+
+        def entry() -> list[str]:
             with open(os.path.join(folder, key)) as file:
-                digest, name = file.read().split()
-            unpack(os.path.join(folder, os.path.basename(name)), digest, self._root)
+                return file.read().split()
+
+        try:
+            digest, name = self._storage.call(entry)
+            self.unpack(os.path.join(folder, os.path.basename(name)), digest)
         except (OSError, ValueError, PackError):
             return False
         return True
@@ -129,51 +139,36 @@ class Outputs:
     def store(self, key: str, path: str, digest: str) -> None:
         folder = self._plan.cache_dir or ""
         copy = self._publish(folder, path, key)
-        if copy:
-            with contextlib.suppress(OSError), open(os.path.join(folder, key), "w") as file:
-                file.write(f"{digest} {os.path.basename(copy)}\n")
 
-    def describe(self, path: str | None, digest: str | None) -> Json:
-        """What node 0 tells the others of a pack. A large one is put on shared storage first."""
+        def write_entry(name: str) -> None:
+            with open(os.path.join(folder, key), "w") as file:
+                file.write(f"{digest} {name}\n")
+
+        if copy:
+            with contextlib.suppress(OSError):
+                self._storage.call(lambda: write_entry(os.path.basename(copy)))
+
+    def share(self, path: str | None, digest: str | None, exports: Json) -> StepResult:
+        """What the other nodes are told. A large pack is put on shared storage first."""
         size = os.path.getsize(path) if path else 0
-        large = size > SMALL and self._plan.output_lasts and self._plan.nodes > 1
+        large = size > SMALL and self._plan.output_lasts
         shared = self._publish(self.shared, path, "outputs") if path and large else None
-        return {"digest": digest, "size": size, "shared": shared}
+        return StepResult(exports, digest, size, shared)
 
     def _publish(self, folder: str, path: str, stem: str) -> str | None:
         copy = os.path.join(folder, f"{stem}.{os.urandom(8).hex()}.tgz")
-        try:
+
+        def write() -> None:
             os.makedirs(folder, exist_ok=True)
             shutil.copyfile(path, copy)
+
+        try:
+            self._storage.call(write, bulk=True)
         except OSError as error:
-            with contextlib.suppress(OSError):
-                os.unlink(copy)
+            self._storage.soon(lambda: os.unlink(copy))
             self._say(f"cannot store a step's outputs in {folder}: {error}")
             return None
         return copy
 
-    def fetch(self, link: Link, step: Step, whole: bool = False) -> Json:
-        """Get and unpack a `once` step's outputs. Raises ConnectionError if it may work later."""
-        path = os.path.join(self._scratch, "incoming")
-        try:
-            connection = link.dial({"fetch": step.name, "whole": whole})
-            connection.settimeout(self._plan.node_timeout)
-            with connection, connection.makefile("rb") as stream:
-                header: Json = json.loads(stream.readline())
-                with open(path, "wb") as file:
-                    shutil.copyfileobj(stream, file)
-        except (OSError, ValueError) as error:
-            if getattr(error, "errno", None) in _DISK_ERRORS:
-                raise
-            raise ConnectionError(str(error)) from error
-        if header["shared"] and not whole:
-            try:
-                unpack(header["shared"], header["digest"], self._root)
-            except (OSError, PackError):  # This node does not see it yet.
-                return self.fetch(link, step, whole=True)
-        elif os.path.getsize(path) < header["size"]:
-            raise ConnectionError("the transfer was cut short")
-        elif header["digest"]:
-            unpack(path, header["digest"], self._root)
-        os.unlink(path)
-        return header
+    def unpack(self, path: str, digest: str) -> None:
+        self._storage.call(lambda: unpack(path, digest, self._root), bulk=True)

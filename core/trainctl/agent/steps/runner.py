@@ -6,82 +6,94 @@ import contextlib
 import hashlib
 import os
 import signal
-from typing import Callable, Mapping
+from typing import Callable, Mapping, TypeVar
 
-from ..control.participant import Crew, Ending
+from ..control import transfers
+from ..control.participant import Ending, Participant
 from ..files.packs import PackError
 from ..files.workspace import Workspace
 from ..logs.secrets import Masker
 from ..logs.spool import Spool
-from ..plan import Json, Step
-from ..process import diagnosis as failures
-from ..process.diagnosis import FINAL, NodeError
+from ..process.diagnosis import diagnose, oom_kills
 from ..process.environment import Exports
-from ..process.node import Host
+from ..process.node import Node
 from ..process.scripts import Result, run_script, write_script
+from ..protocol import failures
+from ..protocol.control import Barrier, StepResult
+from ..protocol.events import Exit, StepStart
+from ..protocol.failures import Fault, FaultError, Grade
+from ..protocol.plan import Step
 from .outputs import Outputs, is_glob
+
+T = TypeVar("T")
 
 _BAKED = "/opt/trainctl/baked"
 
 
 class Steps:
+    """The runner of steps on one node. A `once` step runs where rank 0 is.
+
+    Member 0 has the `depot`, through which such a step's result reaches the others.
+    """
+
     def __init__(
         self,
-        host: Host,
-        crew: Crew,
+        node: Node,
+        run: Participant,
         spool: Spool,
         masker: Masker,
         workspace: Workspace,
-        parcels: dict[str, tuple[Json, str | None]],
+        outputs: Outputs,
+        depot: transfers.Depot | None,
     ) -> None:
-        self._host = host
-        self._crew = crew
+        self._node = node
+        self._run = run
         self._spool = spool
         self._masker = masker
         self._workspace = workspace
-        self._parcels = parcels
-        self.outputs = Outputs(host.plan, workspace.root, host.scratch, spool.note)
+        self._outputs = outputs
+        self._depot = depot
 
-    def prepare(self, step: Step, mark: int) -> None:
-        """Run a step before the workers. It may use `mark` and the next."""
-        crew = self._crew
+    def prepare(self, step: Step, barrier: Barrier) -> None:
+        """Run a step before the workers. It may use `barrier` and the next."""
+        run, node = self._run, self._node
         try:
             if step.scope == "node":
-                self._take_turn(step, mark)
+                self._take_turn(step, barrier)
                 return
-            crew.barrier(mark)
-            if self._host.node == 0:
+            run.meet_at(barrier)
+            if node.rank == 0:
                 self._produce(step)
-            crew.barrier(mark + 1)
-            if self._host.node != 0:
+            run.meet_at(barrier.next())
+            if node.rank != 0:
                 self._receive(step)
         except (OSError, PackError) as error:
-            message = f"step {step.name} on node {self._host.node}: {error}"
-            raise failures.cannot_run(self._host.node, message, step=step.name) from error
+            message = f"step {step.name} on node {node.index}: {error}"
+            raise failures.cannot_run(node.index, message, step=step.name) from error
 
-    def finalize(self, step: Step, mark: int) -> None:
+    def finalize(self, step: Step, barrier: Barrier) -> None:
         """Only a forced stop cuts it short. A failure is reported, and the next step still runs."""
-        crew, node = self._crew, self._host.node
-        crew.barrier(mark)
-        succeeded = not crew.directive["cause"]
+        run, node = self._run, self._node
+        run.meet_at(barrier)
+        succeeded = not run.directive.cause
         wanted = step.when == "always" or (step.when == "success") == succeeded
-        if not wanted or (step.scope == "once" and node != 0):
+        if not wanted or (step.scope == "once" and node.rank != 0):
             return
         try:
-            if crew.force:
+            if run.force:
                 raise Ending
-            self._host.environment.absorb(self.execute(step, lambda: crew.force))
+            node.environment.absorb(self.execute(step, lambda: run.force))
             return
-        except NodeError as error:
-            trouble = error.trouble
+        except FaultError as error:
+            fault = error.fault
         except (Ending, OSError) as error:
             reason = str(error) or "it was stopped"
-            message = f"step {step.name} did not finish on node {node}: {reason}"
-            trouble = failures.cannot_run(node, message, step=step.name).trouble
+            message = f"step {step.name} did not finish on node {node.index}: {reason}"
+            fault = failures.cannot_run(node.index, message, step=step.name).fault
         if succeeded:
-            crew.complain(trouble)
+            run.complain(fault)
         else:
-            self._spool.note(f"{trouble['failure']['message']}, after the run had failed")
+            self._spool.note(f"{fault.failure.message}, after the run had failed")
 
     def execute(
         self,
@@ -90,23 +102,23 @@ class Steps:
         env: Mapping[str, str] | None = None,
         cwd: str | None = None,
     ) -> Exports:
-        """Run its script here. Raises NodeError if it fails, and Ending if it is interrupted."""
-        host = self._host
-        self._spool.event("step", step=step.name)
-        oom_kills = failures.oom_kills()
-        script = write_script(host.scratch, step.name, step.run)
-        result = self._run(step, script, interrupt, env, cwd)
+        """Run its script here. Raises FaultError if it fails, and Ending if it is interrupted."""
+        node = self._node
+        self._spool.event(StepStart(step.name))
+        killed_before = oom_kills()
+        script = write_script(node.scratch, step.name, step.run)
+        result = self._run_script(step, script, interrupt, env, cwd)
         if result.code == 128 + signal.SIGTERM and not result.timed_out:
             # A scheduler may signal the step a moment before the agent.
-            host.processes.wait(interrupt, 1)
-        if result.interrupted or (result.code and self._crew.stop and interrupt()):
+            node.processes.wait(interrupt, 1)
+        if result.interrupted or (result.code and self._run.stop and interrupt()):
             raise Ending
-        self._spool.event("exit", step=step.name, code=result.code)
+        self._spool.event(Exit(result.code, step=step.name))
         if result.code or result.timed_out:
-            raise NodeError(self._trouble(step, result, failures.oom_kills() > oom_kills))
+            raise FaultError(self._fault(step, result, oom_kills() > killed_before))
         return result.exports
 
-    def _run(
+    def _run_script(
         self,
         step: Step,
         script: str,
@@ -114,92 +126,94 @@ class Steps:
         env: Mapping[str, str] | None = None,
         cwd: str | None = None,
     ) -> Result:
-        host = self._host
-        warnings = os.path.join(host.scratch, "warnings")
-        env = {**(env or host.environment.for_step()), "TRAINCTL_WARNINGS": warnings}
-        source = f"node {host.node} {step.name}"
+        node = self._node
+        warnings = os.path.join(node.scratch, "warnings")
+        env = {**(env or node.environment.for_step()), "TRAINCTL_WARNINGS": warnings}
+        source = f"node {node.index} {step.name}"
         cwd = cwd or self._workspace.cwd
-        result = run_script(host.processes, script, env, cwd, source, step.timeout, interrupt)
+        result = run_script(node.processes, script, env, cwd, source, step.timeout, interrupt)
         with contextlib.suppress(OSError), open(warnings, errors="replace") as file:
             os.unlink(warnings)
             for line in filter(None, file.read(1 << 14).splitlines()):
                 self._spool.note(line)
         return result
 
-    def _trouble(self, step: Step, result: Result, out_of_memory: bool) -> Json:
-        host = self._host
-        who = f"step {step.name} on node {host.node}"
-        trouble = failures.of_process(
-            host.plan.rules, who, result.code, result.signalled, result.output, out_of_memory
+    def _fault(self, step: Step, result: Result, out_of_memory: bool) -> Fault:
+        node = self._node
+        who = f"step {step.name} on node {node.index}"
+        found = diagnose(
+            node.plan.rules, who, result.code, result.signalled, result.output, out_of_memory
         )
-        failure = {**trouble["failure"], "node": host.node, "step": step.name}
-        if failure["kind"] in ("exit", "signal") or trouble["grade"] == failures.ECHO:
-            failure["kind"] = "step"
-        if trouble["grade"] == failures.ECHO:
-            failure["advice"] = ""
+        failure = found.failure._replace(node=node.index, step=step.name)
+        if failure.kind in ("exit", "signal"):
+            failure = failure._replace(kind="step")
+        if found.grade is Grade.ECHO:
+            failure = failure._replace(kind="step", advice="")
             if step.rehearsal:  # Give the node with the real cause time to say so.
-                host.processes.wait(lambda: self._crew.ending, 5)
+                node.processes.wait(lambda: self._run.ending, 5)
         if result.timed_out:
-            failure["message"] = f"{who} did not finish within {step.timeout:g}s"
-            failure.update(
-                kind="step", exit_code=128 + signal.SIGTERM, advice="Raise its `timeout`."
+            failure = failure._replace(
+                kind="step",
+                message=f"{who} did not finish within {step.timeout:g}s",
+                exit_code=128 + signal.SIGTERM,
+                advice="Raise its `timeout`.",
             )
-        return {**trouble, "grade": FINAL, "failure": failure}
+        return Fault(Grade.FINAL, failure)
 
-    def _take_turn(self, step: Step, mark: int) -> None:
-        plan, crew = self._host.plan, self._crew
+    def _take_turn(self, step: Step, barrier: Barrier) -> None:
+        run = self._run
         installs = step.phase == "install_dependencies" and not step.parallel
-        if installs and plan.shared_environment and plan.nodes > 1:
-            crew.link.update(turn=mark)
-            crew.await_unless_ending(lambda: crew.directive["turn"] == mark)
+        if installs and self._node.plan.shared_environment and self._node.nodes > 1:
+            run.say(run.report._replace(turn=barrier))
+            run.await_unless_ending(lambda: run.personal.turn == barrier)
         self._produce(step)
-        crew.link.update(turn=None)
+        run.say(run.report._replace(turn=None))
 
     def _produce(self, step: Step) -> None:
         """Get the step's result from the image, from the cache, or by running it."""
-        host, outputs = self._host, self.outputs
+        node, outputs = self._node, self._outputs
         key = None
         exports = self._from_image(step) if step.bake else None
         if exports is None:
-            key = outputs.cache_key(step, host.environment.for_step())
+            key = outputs.cache_key(step, node.environment.for_step())
             if key and outputs.restore(key):
                 self._spool.say(
                     f"step {step.name}: its inputs are unchanged, so it is taken from the cache"
                 )
                 key, exports = None, {}
             else:
-                exports = self.execute(step, lambda: self._crew.ending)
+                exports = self.execute(step, lambda: self._run.ending)
                 self._check_outputs(step)
-        host.environment.absorb(exports)
+        node.environment.absorb(exports)
         paths = outputs.matches(step.outputs)
         self._workspace.note_copies(paths)
         # The cache holds files alone, so it cannot stand for a step that exports.
-        key = key if paths and not exports and host.node == 0 else None
-        shares = step.scope == "once" and host.plan.nodes > 1
+        key = key if paths and not exports and node.rank == 0 else None
+        shares = step.scope == "once" and node.nodes > 1
         path, digest = outputs.pack(paths) if paths and (key or shares) else (None, None)
         if key and path and digest:
             outputs.store(key, path, digest)
         if shares:
             hidden = {name: text and self._portable(text) for name, text in exports.items()}
-            self._parcels[step.name] = ({**outputs.describe(path, digest), "exports": hidden}, path)
+            self._give(step, outputs.share(path, digest, hidden), path)
 
     def _portable(self, text: str) -> list[str]:
         """A value, less the secrets and this node's own path to the code."""
         return [self._masker.hide(part) for part in text.split(self._workspace.root)]
 
     def _from_image(self, step: Step) -> Exports | None:
-        host = self._host
-        folder = host.environment.for_step().get("TRAINCTL_BAKED_DIR", _BAKED)
+        node = self._node
+        folder = node.environment.for_step().get("TRAINCTL_BAKED_DIR", _BAKED)
         marker = os.path.join(folder, hashlib.sha256(os.fsencode(step.run)).hexdigest())
         if os.path.isfile(marker):
-            result = self._run(step, marker, lambda: self._crew.ending)
+            result = self._run_script(step, marker, lambda: self._run.ending)
             if result.interrupted:
                 raise Ending
             if not result.code:
                 self._spool.say(f"step {step.name} is baked into the image, so it is skipped")
                 return result.exports
-        if host.plan.image:
-            nodes = 1 if step.scope == "once" else host.plan.nodes
+        if node.plan.image:
+            nodes = 1 if step.scope == "once" else node.nodes
             self._spool.note(
                 f"step {step.name} is not baked into this image, so {nodes} "
                 f"node{'s are' if nodes > 1 else ' is'} about to run it, and may hit a package "
@@ -208,23 +222,48 @@ class Steps:
         return None
 
     def _check_outputs(self, step: Step) -> None:
-        for pattern in self.outputs.missing(step.outputs):
+        for pattern in self._outputs.missing(step.outputs):
             message = f"step {step.name} made nothing that matches its output {pattern!r}"
             if not is_glob(pattern):
                 advice = "`outputs` are relative to the code's root."
-                raise failures.cannot_run(self._host.node, message, advice, step.name)
+                raise failures.cannot_run(self._node.index, message, advice, step.name)
             self._spool.note(message)
 
+    def _give(self, step: Step, result: StepResult, path: str | None) -> None:
+        link, timeout = self._run.link, self._node.plan.node_timeout
+        if self._depot:
+            self._depot.results[step.name] = (result, path)
+        else:
+            self._keep_trying(lambda: transfers.put(link, step.name, result, path, timeout))
+
     def _receive(self, step: Step) -> None:
-        crew, processes = self._crew, self._host.processes
+        link, timeout = self._run.link, self._node.plan.node_timeout
+        path = os.path.join(self._node.scratch, "incoming")
+
+        def get(whole: bool) -> StepResult:
+            return self._keep_trying(
+                lambda: transfers.get(link, step.name, path, timeout, whole=whole)
+            )
+
+        result = get(whole=False)
+        try:
+            if result.digest:
+                self._outputs.unpack(result.shared or path, result.digest)
+        except (OSError, PackError):
+            if not (result.shared and result.digest):
+                raise
+            get(whole=True)  # This node does not see it yet.
+            self._outputs.unpack(path, result.digest)
+        os.unlink(path)
+        self._workspace.note_copies(self._outputs.matches(step.outputs))
+        root, reveal = self._workspace.root, self._masker.reveal
+        exports = {name: p and root.join(map(reveal, p)) for name, p in result.exports.items()}
+        self._node.environment.absorb(exports)
+
+    def _keep_trying(self, transfer: Callable[[], T]) -> T:
         while True:
             try:
-                header = self.outputs.fetch(crew.link, step)
-                break
+                return transfer()
             except ConnectionError:
-                if processes.wait(lambda: crew.ending, 0.5):
+                if self._node.processes.wait(lambda: self._run.ending, 0.5):
                     raise Ending from None
-        self._workspace.note_copies(self.outputs.matches(step.outputs))
-        root, reveal = self._workspace.root, self._masker.reveal
-        exports = {name: p and root.join(map(reveal, p)) for name, p in header["exports"].items()}
-        self._host.environment.absorb(exports)

@@ -2,54 +2,54 @@
 
 from __future__ import annotations
 
-from ..control.participant import Crew
-from ..process import diagnosis as failures
-from ..process.node import Host
+from ..control.participant import Participant
+from ..process.node import Node
 from ..process.scripts import run_script, write_script
+from ..protocol import failures
 
 _SLACK_MIB = 256
 _QUERY_TIMEOUT = 30.0
 
 
 class DeviceMemory:
-    """Make it before the first attempt: what is in use then is not the job's."""
+    """The devices' memory that was in use before the first attempt, and so is not the job's."""
 
-    def __init__(self, host: Host, crew: Crew) -> None:
-        self._host = host
-        self._crew = crew
+    def __init__(self, node: Node, run: Participant) -> None:
+        self._node = node
+        self._run = run
         self._before = self._used()
 
     def await_free(self) -> None:
-        host, crew = self._host, self._crew
-        patience = max(host.plan.grace, 5.0)
-        deadline = host.processes.clock.now() + patience
-        while self._before and not crew.ending:
+        node, run = self._node, self._run
+        patience = max(node.plan.grace, 5.0)
+        deadline = node.processes.clock.now() + patience
+        while self._before and not run.ending:
             held = [now - then for now, then in zip(self._used(), self._before)]
             if max(held, default=0) <= _SLACK_MIB:
                 return
-            if host.processes.clock.now() > deadline:
+            if node.processes.clock.now() > deadline:
                 raise failures.cannot_run(
-                    host.node,
-                    f"node {host.node} cannot restart: {max(held):,} MiB of a device's memory is "
+                    node.index,
+                    f"node {node.index} cannot restart: {max(held):,} MiB of a device's memory is "
                     f"still in use {patience:g}s after the workers ended",
                     "Look for another job on that device. `stop.grace` sets the wait.",
                 )
-            host.processes.wait(lambda: crew.ending, 0.2)
+            node.processes.wait(lambda: run.ending, 0.2)
 
     def _used(self) -> list[int]:
-        host = self._host
-        if not host.plan.memory_query:
+        node = self._node
+        if not node.plan.memory_query:
             return []
-        script = write_script(host.scratch, "memory-query", host.plan.memory_query)
-        env = host.environment.for_step()
+        script = write_script(node.scratch, "memory-query", node.plan.memory_query)
+        env = node.environment.for_step()
         result = run_script(
-            host.processes,
+            node.processes,
             script,
             env,
-            host.scratch,
+            node.scratch,
             None,
             _QUERY_TIMEOUT,
-            lambda: self._crew.ending,
+            lambda: self._run.ending,
         )
         return (
             [] if result.code else [int(word) for word in result.output.split() if word.isdigit()]

@@ -9,62 +9,69 @@ import signal
 import sys
 from typing import Sequence
 
-from ..control.participant import Crew
+from .. import threads
+from ..control.participant import Participant
+from ..files.storage import Storage
 from ..files.workspace import Workspace
 from ..logs.pump import Pump, prefixed
 from ..logs.secrets import Masker
-from ..plan import Json, Plan, Step
-from ..process import diagnosis as failures
 from ..process import tree
 from ..process.children import Processes
 from ..process.environment import Environment, UnsetError, expand
-from ..process.node import Host
+from ..process.node import Node
 from ..process.scripts import bash, write_script
+from ..protocol import failures
+from ..protocol.control import Barrier, Seat
+from ..protocol.failures import Grade
+from ..protocol.plan import Plan, Step, Variable
 from ..steps.runner import Steps
 from .group import Workers
 
 
 def rehearse(
-    host: Host,
-    crew: Crew,
+    node: Node,
+    run: Participant,
     steps: Steps,
     workspace: Workspace,
+    storage: Storage,
     step: Step,
-    mark: int,
+    barrier: Barrier,
     launch: Sequence[str],
 ) -> None:
     """`launch` holds this agent's arguments for its `launch` command."""
-    output_dir = _throw_away_folder(host)
-    folder = os.path.join(host.scratch, "rehearsal")
-    earlier = host.processes.groups()
+    output_dir = storage.call(lambda: _throw_away_folder(node))
+    folder = os.path.join(node.scratch, "rehearsal")
+    earlier = node.processes.groups()
     try:
-        root, cwd = workspace.copy_for_rehearsal(folder, output_dir)
+        root, cwd = storage.call(
+            lambda: workspace.copy_for_rehearsal(folder, output_dir), bulk=True
+        )
         program = [sys.executable, "-I", "-S", "-X", "utf8", os.path.abspath(sys.argv[0])]
         text = f'#!{bash()[0]}\nexec {shlex.join([*program, "launch", *launch])} -- "$@"'
-        script = write_script(host.scratch, "launch", text)
+        script = write_script(node.scratch, "launch", text)
         os.chmod(script, 0o700)
         changed = {
             "TRAINCTL_OUTPUT_DIR": output_dir,
             "TRAINCTL_CODE_DIR": root,
             "TRAINCTL_LAUNCH": script,
         }
-        env = Environment({**host.environment.base, **changed}, host.environment.overlay).for_step()
-        crew.barrier(mark)
-        if step.scope == "node" or host.node == 0:
-            steps.execute(step, lambda: crew.ending, env, cwd)
-        crew.barrier(mark + 1)
+        env = Environment({**node.environment.base, **changed}, node.environment.overlay).for_step()
+        run.meet_at(barrier)
+        if step.scope == "node" or node.rank == 0:
+            steps.execute(step, lambda: run.ending, env, cwd)
+        run.meet_at(barrier.next())
     finally:
-        host.processes.stop(earlier, signal.SIGTERM, 5)
+        node.processes.stop(earlier, signal.SIGTERM, 5)
         shutil.rmtree(folder, ignore_errors=True)
-        if host.node == 0 or output_dir.startswith(host.scratch):
-            shutil.rmtree(output_dir, ignore_errors=True)
+        if node.rank == 0 or output_dir.startswith(node.scratch):
+            storage.call(lambda: shutil.rmtree(output_dir, ignore_errors=True), bulk=True)
 
 
-def _throw_away_folder(host: Host) -> str:
+def _throw_away_folder(node: Node) -> str:
     """Shared like the output folder, but beside it, where no search for a checkpoint will look."""
-    plan = host.plan
+    plan = node.plan
     beside = f"{plan.output_dir.rstrip('/')}.rehearsal-{plan.run_id}"
-    for folder in (beside, os.path.join(host.scratch, "rehearsal-output")):
+    for folder in (beside, os.path.join(node.scratch, "rehearsal-output")):
         try:
             os.makedirs(folder, exist_ok=True)
         except OSError:
@@ -74,7 +81,7 @@ def _throw_away_folder(host: Host) -> str:
 
 
 def launch(
-    plan: Plan, node: int, leader: str, port: int, scratch: str, extra: Sequence[str]
+    plan: Plan, index: int, master: str, port: int, scratch: str, extra: Sequence[str]
 ) -> int:
     """`$TRAINCTL_LAUNCH`: run this node's workers to their end, in the caller's environment."""
 
@@ -83,38 +90,42 @@ def launch(
         sys.stdout.buffer.flush()
 
     def note(text: str) -> None:
-        show(b"node %d" % node, text.encode() + b"\n")
+        show(b"node %d" % index, text.encode() + b"\n")
 
     tree.adopt_orphans()
     processes = Processes(Pump(show, Masker({})))
     stopped: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: stopped.append(number))
     per_worker = [entry for entry in (*plan.env, *plan.user_env) if _needs_a_worker(entry)]
-    host = Host(plan, node, leader, scratch, processes, Environment(os.environ, per_worker))
-    workers = Workers(host, os.getcwd(), 0, port, note)
+    node = Node(plan, index, scratch, processes, Environment(os.environ, per_worker))
+    rank = int(os.environ.get("TRAINCTL_NODE_RANK", index))
+    node.take_seat(Seat(rank), int(os.environ.get("TRAINCTL_NNODES", plan.nodes)), master)
+    workers = Workers(node, os.getcwd(), 0, port, note)
     try:
-        trouble = workers.start(lambda: stopped, extra)
-        while workers.running and not trouble and not stopped:
-            processes.wait(lambda: stopped or workers.has_news())
-            failed = [workers.trouble(rank, child) for rank, child in workers.exits() if child.code]
-            trouble = min(failed, key=lambda found: found["grade"] == failures.ECHO, default=None)
-        if not trouble:
+        fault = workers.start(lambda: stopped, extra)
+        while workers.running and not fault and not stopped:
+            processes.wait(lambda: stopped or workers.has_news() or threads.crashes)
+            if threads.crashes:
+                raise failures.FaultError(failures.crashed(index, threads.crashes[0]))
+            failed = [workers.fault(rank, child) for rank, child in workers.exits() if child.code]
+            fault = min(failed, key=lambda found: found.grade is Grade.ECHO, default=None)
+        if not fault:
             workers.await_launcher(lambda: stopped)
-    except failures.NodeError as error:
-        trouble = error.trouble
+    except failures.FaultError as error:
+        fault = error.fault
     finally:
         workers.stop(set(), 3, lambda: False)
         workers.exits()
-    if trouble:
-        note(trouble["failure"]["message"])
-        return int(trouble["failure"]["exit_code"])
+    if fault:
+        note(fault.failure.message)
+        return fault.failure.exit_code
     return 128 + signal.SIGTERM if stopped else 0
 
 
-def _needs_a_worker(entry: Json) -> bool:
+def _needs_a_worker(entry: Variable) -> bool:
     try:
-        if entry["mode"] == "expand":
-            expand(entry["value"], os.environ)
+        if entry.mode == "expand":
+            expand(entry.value, os.environ)
     except UnsetError:
         return True
     return False

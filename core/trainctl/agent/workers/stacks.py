@@ -6,9 +6,9 @@ import contextlib
 import os
 import signal
 
-from ..plan import Json
 from ..process import tree
 from ..process.children import Processes
+from ..protocol.control import StackGroup
 
 # URG is ignored by default, so it harms no process that lacks the handler. faulthandler's is
 # written in C, and answers even while the interpreter is stuck in a collective.
@@ -38,7 +38,9 @@ _STATES = {
 }
 
 
-class Stacks:
+class StackSampler:
+    """A folder with the hook that workers load, and the files to which they dump their stacks."""
+
     def __init__(self, folder: str, processes: Processes) -> None:
         self._folder = folder
         self._processes = processes
@@ -99,9 +101,11 @@ def _describe(processes: list[tree.Process], files: dict[int, str]) -> tuple[str
     return (states[0] if states else "  no Python stack" if processes else "  it has exited"), ""
 
 
-def grouped(stacks: dict[int, tuple[str, str]], node: int, code_root: str) -> list[Json]:
-    """For `hangs.explain`. Each node's code lies in another folder, which must not count."""
+def grouped(
+    stacks: dict[int, tuple[str, str]], node: int, code_root: str
+) -> tuple[StackGroup, ...]:
+    """Each node's code lies in another folder, which must not count."""
     groups: dict[str, list[int]] = {}
     for rank, (main, _) in stacks.items():
         groups.setdefault(main.replace(code_root + "/", ""), []).append(rank)
-    return [{"stack": stack, "ranks": ranks, "node": node} for stack, ranks in groups.items()]
+    return tuple(StackGroup(stack, tuple(ranks), node) for stack, ranks in groups.items())

@@ -15,21 +15,23 @@ import tempfile
 
 from ..process import tree
 from ..process.environment import DUMP, changes, parse_dump
-from ..process.node import Host
+from ..process.node import Node
 from ..process.scripts import bash
 
 _STAND_BY = f'{DUMP} > "$TRAINCTL_HAND_OVER/$LOCAL_RANK"; kill -STOP $$'
 
 
 class Torchrun:
-    def __init__(self, host: Host, port: int, cwd: str, source: str) -> None:
-        plan = self._plan = host.plan
-        self._processes = host.processes
-        self._folder = tempfile.mkdtemp(dir=host.scratch)
+    """One torchrun process, and the variables that it gave its stand-bys."""
+
+    def __init__(self, node: Node, port: int, cwd: str, source: str) -> None:
+        plan = self._plan = node.plan
+        self._processes = node.processes
+        self._folder = tempfile.mkdtemp(dir=node.scratch)
         self._env = {
             **{
                 name: text
-                for name, text in host.environment.for_step().items()
+                for name, text in node.environment.for_step().items()
                 if name not in plan.secrets
             },
             "TMPDIR": self._folder,
@@ -41,17 +43,17 @@ class Torchrun:
         if shutil.which("torchrun", path=self._env.get("PATH")):
             program = ["torchrun"]
         flags = {
-            "nnodes": plan.nodes,
+            "nnodes": node.nodes,
             "nproc_per_node": plan.procs_per_node,
-            "node_rank": host.node,
-            "master_addr": f"[{host.leader}]" if ":" in host.leader else host.leader,
+            "node_rank": node.rank,
+            "master_addr": f"[{node.master}]" if ":" in node.master else node.master,
             "master_port": port,
             "rdzv_id": plan.run_id,
             "max_restarts": 0,
         }
         command = [*program, *(f"--{name}={value}" for name, value in flags.items()), "--no_python"]
         command += bash("-c", 'eval "$TRAINCTL_STAND_BY"')
-        self.child = host.processes.start(command, self._env, cwd, source)
+        self.child = node.processes.start(command, self._env, cwd, source)
         self._variables: dict[int, dict[str, str]] = {}
 
     def variables(self) -> list[dict[str, str]] | None:

@@ -1,0 +1,78 @@
+"""The course of a run, which must outlast any one coordinator."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+from ..protocol.control import NO_PROGRESS, Past
+from ..protocol.events import Progress
+from ..protocol.failures import Failure, lost
+
+_MOST_FAILURES = 50
+_MOST_TOLD = 5
+"""Every member hears of so many earlier failures, and passes them on to a new coordinator."""
+
+
+class Course:
+    """The attempts so far, their failures, and how far the workers have come."""
+
+    def __init__(self) -> None:
+        self.attempt = 0
+        self.requeues = 0
+        self.failures: tuple[Failure, ...] = ()
+        self.restarted_for: Failure | None = None
+        """The last attempt's failure, if it was in this allocation."""
+        self.started: float | None = None
+        self.allocated = 0.0
+        self.first_run_id: str | None = None
+        self.rehearsed = False
+        self.progress = NO_PROGRESS
+        self._step_attempt = 0
+
+    def resume(self, pasts: Sequence[Past], wall_time: float) -> None:
+        """Go on from what the members know. The coordinator's own past comes first."""
+        self.attempt = max(past.attempt for past in pasts)
+        self.requeues = max(past.requeues for past in pasts)
+        self.rehearsed |= any(past.rehearsed for past in pasts)
+        self.started = min((past.started for past in pasts if past.started), default=wall_time)
+        survivors = [past for past in pasts if past.allocated]
+        self.allocated = min((past.allocated or 0 for past in survivors), default=wall_time)
+        self.first_run_id = next((p.first_run_id for p in pasts if p.first_run_id), None)
+
+        known = {f.attempt or 0: f for past in reversed(pasts) for f in past.failures}
+        last = self.attempt - 1
+        host = next((p.coordinator_host for p in (*survivors, *pasts) if p.coordinator_host), None)
+        if host and last not in known:  # It ended too suddenly for anyone to say why.
+            failure = lost(0, "its agent was started again").failure._replace(host=host)
+            if len(pasts) > 1 and not survivors:
+                failure = Failure("node_lost", "all nodes were lost, and none left a word")
+            known[last] = failure._replace(attempt=last)
+        self.failures = tuple(known[attempt] for attempt in sorted(known))[-_MOST_FAILURES:]
+        self.restarted_for = known.get(last) if survivors else None
+
+    def next_attempt(self, failure: Failure, *, requeued: bool) -> None:
+        self.restarted_for = failure._replace(attempt=self.attempt)
+        self.failures = (*self.failures, self.restarted_for.brief())[-_MOST_FAILURES:]
+        self.attempt += 1
+        self.requeues += requeued
+
+    def note_progress(self, seen: Progress) -> None:
+        """One member's. An attempt that resumes from a checkpoint may go back."""
+        step, last_output = self.progress
+        if seen.step is not None:
+            behind = step is not None and step > seen.step and self._step_attempt == self.attempt
+            step, self._step_attempt = step if behind else seen.step, self.attempt
+        self.progress = Progress(step, max(last_output or 0, seen.last_output or 0) or None)
+
+    def past(self, coordinator_host: str) -> Past:
+        """What a successor would have to begin with."""
+        return Past(
+            attempt=self.attempt + 1,
+            requeues=self.requeues + 1,
+            failures=self.failures[-_MOST_TOLD:],
+            coordinator_host=coordinator_host,
+            started=self.started,
+            allocated=self.allocated,
+            first_run_id=self.first_run_id,
+            rehearsed=self.rehearsed,
+        )

@@ -1,0 +1,108 @@
+"""A run's own record beside its artifacts, for later allocations and for anyone who asks."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+
+from ..protocol.control import Past
+from ..protocol.events import AttemptStart, Event, Restart
+from ..protocol.failures import Failure
+from ..protocol.layout import RunFolder
+from ..protocol.plan import Plan
+from ..protocol.verdicts import Verdict
+
+
+class History:
+    """The description of a run, and its attempts, restarts and verdicts.
+
+    Shared storage may be a bucket, so each event is a file of its own, and nothing is appended.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._folder = RunFolder(plan.output_dir, plan.run_id)
+        self._rehearsed = os.path.join(self._folder.history, "rehearsed")
+        self._last_number = 0
+
+    def describe(self, ref: str | None, index: str | None) -> None:
+        """Write `run.json`, with the JSON in the file `ref`, and copy it to the folder `index`."""
+        description = dict(self._plan.description)
+        if ref:
+            with contextlib.suppress(OSError, ValueError), open(ref, "rb") as file:
+                description["ref"] = json.load(file)
+        text = json.dumps(description, indent=1)
+        copies = [os.path.join(index, f"{self._plan.run_id}.json")] if index else []
+        for path in (self._folder.description, *copies):
+            _write(path, text.encode() + b"\n")
+
+    def add(self, event: Event) -> None:
+        self._last_number = max(self._last_number + 1, int(event.time * 1000))
+        name = f"node{event.node}-{self._last_number}.events"
+        _write(os.path.join(self._folder.history, name), event.line())
+
+    def note_rehearsed(self) -> None:
+        _write(self._rehearsed, b"")
+
+    def past(self, requeues: int) -> Past:
+        """What the earlier allocations left. `requeues` is the scheduler's own count."""
+        events = self._events()
+        starts = [(e, e.body) for e in events if isinstance(e.body, AttemptStart)]
+        hosts = starts[-1][1].hosts if starts else None
+        return Past(
+            attempt=max([requeues, *(event.attempt + 1 for event, _ in starts)]),
+            requeues=max([requeues, *(event.requeues + 1 for event, _ in starts)]),
+            failures=_failures(events),
+            coordinator_host=hosts[0] if hosts else None,
+            started=starts[0][1].started if starts else None,
+            first_run_id=self._first_run_id(),
+            rehearsed=os.path.exists(self._rehearsed),
+        )
+
+    def _events(self) -> list[Event]:
+        events = []
+        with contextlib.suppress(OSError):
+            for name in os.listdir(self._folder.history):
+                path = os.path.join(self._folder.history, name)
+                with contextlib.suppress(OSError), open(path, "rb") as file:
+                    events.append(Event.from_line(file.read()))
+        return sorted(filter(None, events), key=lambda event: (event.attempt, event.time))
+
+    def _first_run_id(self) -> str:
+        path = self._folder.first_run
+        with contextlib.suppress(OSError, ValueError), open(path) as file:
+            if known := file.read().strip():
+                return known
+        # Runs of the first release left only their folders.
+        began = {}
+        with contextlib.suppress(OSError):
+            for run_id in os.listdir(os.path.dirname(path)):
+                plan = os.path.join(RunFolder(self._plan.output_dir, run_id).node(0), "plan.json")
+                with contextlib.suppress(OSError):
+                    began[run_id] = os.path.getmtime(plan)
+        first = min(began, key=began.__getitem__, default=self._plan.run_id)
+        with contextlib.suppress(OSError):
+            _write(path, first.encode() + b"\n")
+        return first
+
+
+def _failures(events: list[Event]) -> tuple[Failure, ...]:
+    """One for each attempt: what was agreed, or else what a member said first."""
+    guessed: dict[int, Failure] = {}
+    agreed: dict[int, Failure] = {}
+    for event in events:
+        body = event.body
+        if isinstance(body, Restart):
+            agreed[event.attempt - 1] = body.failure
+        elif isinstance(body, AttemptStart):
+            guessed.update((failure.attempt or 0, failure) for failure in body.failures)
+        elif isinstance(body, Verdict) and body.failure:
+            (agreed if body.agreed else guessed).setdefault(event.attempt, body.failure)
+    return tuple(failure.brief() for _, failure in sorted({**guessed, **agreed}.items()))
+
+
+def _write(path: str, data: bytes) -> None:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "wb") as file:
+        file.write(data)

@@ -1,0 +1,110 @@
+"""All that one member puts on its disk and in the output folder, from its start to its exit."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+
+from ..logs.secrets import Masker
+from ..logs.spool import Spool
+from ..protocol.control import Member, Past
+from ..protocol.failures import FaultError, cannot_run
+from ..protocol.plan import Plan
+from .artifacts import Artifacts
+from .history import History
+from .packs import PackError
+from .storage import StalledError, Storage
+from .workspace import Workspace
+
+
+class NodeFiles:
+    """A member's code, scratch folder and artifacts. No method waits for storage for ever."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        member: Member,
+        scratch: str,
+        storage: Storage,
+        spool: Spool,
+        masker: Masker,
+    ) -> None:
+        self._plan = plan
+        self._member = member
+        self._scratch = scratch
+        self._spool = spool
+        self.storage = storage
+        self.history = History(plan)
+        self.workspace = Workspace(plan, os.path.join(os.path.dirname(scratch), "code"))
+        self.artifacts = Artifacts(plan, member, spool, masker)
+        self.jobs_scratch = os.path.join(scratch, "job")
+        """Apart from the agent's own, as the job may empty it."""
+        os.makedirs(scratch, mode=0o700)
+        os.mkdir(self.jobs_scratch)
+
+    def past(self) -> Past:
+        try:
+            return self.storage.call(lambda: self.history.past(self._member.requeues))
+        except StalledError as error:
+            raise self._cannot("read the run's history", error) from error
+
+    def set_up(self, plan_text: bytes, blobs: str) -> None:
+        for variable, path in self._plan.mounts.items():
+            self._require_mount(variable, path)
+        try:
+            self.storage.call(lambda: self.artifacts.begin(plan_text))
+        except OSError as error:
+            action = f"write to the output folder {self._plan.output_dir}"
+            advice = "Set `output_root` to a place that the job may write to."
+            raise self._cannot(action, error, advice) from error
+        try:
+            self.storage.call(lambda: self.workspace.unpack(blobs), bulk=True)
+        except (OSError, PackError) as error:
+            raise self._cannot("set up the code", error) from error
+
+    def rescue_strays(self) -> None:
+        """Also the last use of the storage before the verdict, which is to name one that stalls."""
+        root, strays = self.workspace.root, self.workspace.strays()
+        try:
+            self.storage.call(lambda: self.artifacts.rescue(root, strays), bulk=True)
+        except StalledError as error:
+            if strays:
+                self._spool.note(f"what the job wrote outside `persist` stays in {root}: {error}")
+
+    def clean_up(self, *, all_ended: bool) -> None:
+        """Leave the logs among the artifacts, and remove what is only a copy."""
+        self.storage.settle()
+        with contextlib.suppress(StalledError):
+            self.storage.call(self.artifacts.copy_logs, bulk=True)
+        with contextlib.suppress(StalledError):  # The job may have left links to the storage.
+            self.storage.call(lambda: self.workspace.tidy(all_ended), bulk=True)
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            os.rmdir(os.path.dirname(self._scratch))
+
+    def _require_mount(self, variable: str, path: str) -> None:
+        try:
+            if self.storage.call(lambda: os.path.exists(path)):
+                return
+            trouble = "has no"
+        except StalledError:
+            trouble = "gets no answer from the storage of"
+        index = self._member.index
+        message = f"node {index} {trouble} {path}, which is ${variable}"
+        raise cannot_run(index, message, "Bind the mount to a path that every node sees.")
+
+    def _cannot(self, action: str, error: Exception, advice: str = "") -> FaultError:
+        index = self._member.index
+        message = f"node {index} cannot {action}: {error}"
+        return cannot_run(index, message, advice_on(error) or advice)
+
+
+def advice_on(error: Exception) -> str:
+    """For storage that is full or does not answer; otherwise none."""
+    cause = error.__cause__ if isinstance(error, PackError) else error
+    if isinstance(cause, StalledError):
+        return "Check that storage, and run again when it answers."
+    full = isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT)
+    return "The disk is full: free some space, or use a larger one." if full else ""

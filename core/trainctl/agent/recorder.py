@@ -1,0 +1,50 @@
+"""Member 0's account of the whole run, in its events and beside the artifacts."""
+
+from __future__ import annotations
+
+import time
+
+from .control.coordinator import Coordinator
+from .files.history import History
+from .files.storage import Storage
+from .logs.spool import Spool
+from .protocol.control import NO_PROGRESS, Directive
+from .protocol.events import AttemptStart, Body, Restart
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 2.0, 60.0
+
+
+class Recorder:
+    """The writer of the events that are about the run, and not about one node."""
+
+    def __init__(
+        self, coordinator: Coordinator, spool: Spool, storage: Storage, history: History
+    ) -> None:
+        self._coordinator = coordinator
+        self._spool = spool
+        self._storage = storage
+        self._history = history
+        self._latest: tuple[int, AttemptStart] | None = None
+        self._progress = NO_PROGRESS
+        self._began = self._due = time.monotonic()
+
+    def refresh(self, directive: Directive) -> None:
+        if not directive.assignment or directive.verdict:
+            return
+        latest, attempt = self._coordinator.latest, directive.assignment.attempt
+        if latest and latest is not self._latest and latest[0] == attempt:
+            is_new = not self._latest or self._latest[0] != attempt
+            self._latest = latest
+            if is_new and directive.restarted_for:
+                self._keep(Restart(directive.restarted_for))
+            self._keep(latest[1])
+        progress, now = self._coordinator.course.progress, time.monotonic()
+        if progress != self._progress and now >= self._due:
+            self._progress = progress
+            self._spool.event(progress)
+            # Ever more rarely, or a run of weeks would leave a great many.
+            self._due = now + min(max((now - self._began) / 20, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+
+    def _keep(self, body: Body) -> None:
+        event = self._spool.event(body)
+        self._storage.soon(lambda: self._history.add(event))

@@ -1,0 +1,82 @@
+"""A coordinator whose members and clock are in the test's hands."""
+
+from trainctl.agent.control.coordinator import Coordinator
+from trainctl.agent.protocol.control import Barrier, Hello, Member, Past, Report, Stage
+from trainctl.agent.protocol.failures import Failure, Fault
+from trainctl.agent.protocol.plan import Plan
+from trainctl.agent.protocol.stops import StopWord, stopped
+
+EPOCH = 1e9
+
+
+def plan_with(**keys):
+    usual = {"restarts": 0, "requeues": 3, "start_timeout": 1800, "node_timeout": 300}
+    fields = {**dict.fromkeys(Plan._fields), **usual, "stop_signal": "SIGTERM", "grace": 120}
+    return Plan(**{**fields, "output_dir": "/out", **keys})
+
+
+class Run:
+    def __init__(self, nodes=3, rejoin=False, present=None, past=None, **keys):
+        self.plan = plan_with(nodes=nodes, **keys)
+        self.now = 1.0
+        self.reports = {}
+        self.leader = Coordinator(
+            self.plan,
+            "digest",
+            Member(0, "first0", "first0"),
+            rejoin,
+            lambda attempt: 20003 + attempt,
+            lambda: EPOCH + self.now,
+        )
+        for node in range(present or nodes):
+            assert self.join(node, "first", past if node else None)
+
+    @property
+    def told(self):
+        return self.leader.directive()
+
+    @property
+    def phase(self):
+        return self.leader.phase
+
+    def join(self, node, session, past=None):
+        report, name = Report(ready=True), f"{session}{node}"
+        hello = Hello(Member(node, name, name), past or Past(), report)
+        admitted = self.leader.admit(hello, self.now)
+        if admitted:
+            self.reports[node] = report
+        return admitted
+
+    def say(self, node, **fields):
+        self.now += 0.01
+        self.reports[node] = self.reports[node]._replace(**fields)
+        self.leader.receive(node, self.reports[node], self.now)
+
+    def fail(self, node, grade, code=1):
+        attempt = self.told.assignment.attempt
+        self.say(
+            node,
+            fault=Fault(grade, Failure("exit", "failed", node, exit_code=code, attempt=attempt)),
+        )
+
+    def stop(self, node, word, **fields):
+        self.say(node, stop=stopped(StopWord(word), node, 15), **fields)
+
+    def wait(self, seconds, silent=()):
+        for _ in range(seconds):
+            self.now += 1
+            for node in self.reports.keys() - set(silent):
+                self.leader.receive(node, None, self.now)
+            self.leader.tick(self.now)
+
+    def finish(self, *nodes):
+        attempt = self.told.assignment.attempt
+        for node in nodes or self.reports:
+            self.say(node, finished=attempt, ready=False)
+
+    def verdict(self, *nodes):
+        for stage in (Stage.FINALIZE, Stage.FINISHED):
+            assert self.told.ending
+            for node in nodes or self.reports:
+                self.say(node, barrier=Barrier(stage))
+        return self.told.verdict
