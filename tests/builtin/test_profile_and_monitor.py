@@ -3,12 +3,13 @@
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 
 import trainctl
-from trainctl.builtin import under_nsys
+from trainctl.agent.standalone import under_nsys
 from trainctl.testing import eventually
 
 # It does what Nsight Systems was seen to do: a daemon, the program in a session of its own with
@@ -205,3 +206,10 @@ def test_bad_settings_are_refused(sandbox, keys, message):
     sandbox.write("trainctl.yaml", f"run: [t]\nnodes: 2\nprocs_per_node: 2\n{keys}\n")
     with pytest.raises(trainctl.UsageError, match=message):
         trainctl.plan(trainctl.load_recipe())
+
+
+def test_the_profilers_program_travels_only_with_a_job_that_profiles(planner):
+    plan = planner("run: t\nprofile: nsys")
+    assert "def _supervise" in plan.wrappers[0].run
+    with zipfile.ZipFile(plan.agent.path) as zipapp:
+        assert not [name for name in zipapp.namelist() if "nsys" in name]

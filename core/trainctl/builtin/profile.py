@@ -11,6 +11,8 @@ from trainctl.model.fields import Duration
 from trainctl.model.items import Problem, Step, Wrapper
 from trainctl.model.plan import Context
 
+_UNDER_NSYS = Path(__file__).parent.parent / "agent" / "standalone" / "under_nsys.py"
+
 # A trace of a whole run would be enormous, so the program chooses the steps.
 _CAPTURE = (
     "--trace=nvtx,cuda",
@@ -60,7 +62,7 @@ def trainctl_launch(ctx: Context) -> list[Wrapper]:
     profile = ctx.job.profile
     if profile is None:
         return []
-    program = Path(__file__).with_name("under_nsys.py").read_text(encoding="utf-8")
+    program = _UNDER_NSYS.read_text(encoding="utf-8")
     args = _CAPTURE if profile.args is None else profile.args
     command = shlex.join(["python3", "-I", "-S", "-c", program, str(len(args)), *args])
     run = f'exec {command} "$@"\n'

@@ -42,6 +42,7 @@ def agent_blob(home: Path) -> Blob:
     sources = {
         f"trainctl_agent/{path.relative_to(_AGENT)}": path.read_bytes()
         for path in _AGENT.rglob("*.py")
+        if path.parent.name != "standalone"
     }
     sources = dict(sorted({**sources, "__main__.py": _MAIN.encode()}.items()))
     key = hashlib.sha256(b"\0".join([MAGIC_NUMBER, *sources.values()])).hexdigest()
