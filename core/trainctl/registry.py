@@ -170,6 +170,8 @@ class Found(Generic[T]):
 
 
 class _Claim(NamedTuple):
+    """A backend, scheduler or machine, and the plugin that claims its name."""
+
     value: Any
     plugin: Plugin
 

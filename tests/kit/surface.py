@@ -30,7 +30,7 @@ from trainctl.config.keys import branches, is_class, is_list, is_map, item_of, k
 from trainctl.config.schema import recipe_schema
 from trainctl.model.items import FailureKind
 from trainctl.model.status import State
-from trainctl.planning.resolve.sources import option_classes
+from trainctl.planning.resolve.backend_layers import option_classes
 from trainctl.testing import Sandbox
 
 RECORD = Path(__file__).with_name("public_surface.txt")

@@ -16,7 +16,7 @@ from trainctl import Backend, Registry, UsageError
 from trainctl.cli import main
 from trainctl.config.keys import keys_of_all
 from trainctl.config.schema import recipe_schema
-from trainctl.planning.resolve.sources import option_classes
+from trainctl.planning.resolve.backend_layers import option_classes
 
 # Getting and installing trainctl itself is tried by .ci/run.
 INSTALLS_TRAINCTL = re.compile(

@@ -33,6 +33,8 @@ _OF_A_NODE = re.compile(r"\$\{?(TRAINCTL_(?!CODE_DIR)\w+)")
 
 
 class _Layer(NamedTuple):
+    """One baked step, as the Dockerfile's template takes it."""
+
     name: str
     remark: str
     run: str

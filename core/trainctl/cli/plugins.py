@@ -12,7 +12,7 @@ from trainctl.config.keys import keys_of_all
 from trainctl.config.reference import describe
 from trainctl.errors import UsageError
 from trainctl.model.machine import Backend, Machine
-from trainctl.planning.resolve.sources import option_classes
+from trainctl.planning.resolve.backend_layers import option_classes
 from trainctl.registry import Plugin, Registry
 from trainctl.scheduler import Scheduler
 

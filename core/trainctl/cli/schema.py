@@ -14,7 +14,7 @@ def command(as_json: bool) -> None:
     """
     from trainctl.config.schema import recipe_schema
     from trainctl.model.machine import Backend
-    from trainctl.planning.resolve.sources import option_classes
+    from trainctl.planning.resolve.backend_layers import option_classes
     from trainctl.registry import Registry
 
     registry = Registry()

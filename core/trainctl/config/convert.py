@@ -36,7 +36,10 @@ _TRUTHS |= {"false": False, "no": False, "off": False, "0": False}
 
 
 class Converter:
-    """With `partial`, one layer is checked: no key is required, and no class is built."""
+    """A reader of nodes as typed values.
+
+    With `partial`, one layer is checked: no key is required, and no class is built.
+    """
 
     def __init__(self, *, local: bool = False, partial: bool = False) -> None:
         self._local = local
@@ -140,7 +143,9 @@ def _fitting(node: Node, kind: Any) -> list[Any]:
     """The members of a union that have the node's shape; or else the one to complain about."""
 
     def shape(branch: Any) -> type:
-        return list if is_list(branch) else dict if is_map(branch) or is_class(branch) else str
+        if is_list(branch):
+            return list
+        return dict if is_map(branch) or is_class(branch) else str
 
     members = branches(kind)
     return [member for member in members if isinstance(node.value, shape(member))] or [members[0]]

@@ -14,6 +14,8 @@ from trainctl.model.fields import Check
 
 
 class Key(NamedTuple):
+    """One key of a recipe or of options, as `option()` declared it."""
+
     name: str
     kind: Any
     default: Any

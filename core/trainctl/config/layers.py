@@ -32,6 +32,8 @@ Layer = Mapping[str, Node]
 
 
 class Settled(NamedTuple):
+    """The job that all the layers make together, with the mounts that they bind."""
+
     job: Job
     keys: Layer
     """The nodes that made the job, for their origins."""
@@ -112,7 +114,11 @@ def _lay(name: str, lower: Node | None, upper: Node) -> Node:
     if name == "code" and not (_is_no_code(upper) or upper.is_null or _is_no_code(lower)):
         above = _code_entries(upper)
         named = {key for key, node in above.items() if not node.is_null}
-        displaced = ("git", "ref") if "path" in named else ("path",) if "git" in named else ()
+        displaced: tuple[str, ...] = ()
+        if "path" in named:
+            displaced = ("git", "ref")
+        elif "git" in named:
+            displaced = ("path",)
         below = {key: node for key, node in _code_entries(lower).items() if key not in displaced}
         return upper.holding(below | above)
     return merge(lower, upper)

@@ -18,6 +18,8 @@ MAX_DEPTH = 64
 
 
 class Node(NamedTuple):
+    """A value in a tree of configuration (text, a list or a map), and where it was written."""
+
     value: str | list[Node] | dict[str, Node]
     where: str
     """`file:line`, or the flag or argument that gave it."""

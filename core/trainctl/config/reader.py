@@ -76,12 +76,16 @@ def _line_of(data: bytes, sought: bytes, last: int) -> int | None:
 
 
 class _Anchor(NamedTuple):
+    """A YAML anchor's value, with the size and depth that each alias of it adds."""
+
     node: Node
     values: int
     height: int
 
 
 class _Reader:
+    """A builder of nodes from one file's YAML events, within limits on size and depth."""
+
     def __init__(self, events: Iterator[Any], name: str, folder: Path, lines: bool) -> None:
         self._events = events
         self._name = name

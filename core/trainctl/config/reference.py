@@ -21,6 +21,8 @@ _NOUNS: dict[Any, str] = {
 
 
 class Row(NamedTuple):
+    """One key, as a line of a reference table."""
+
     name: str
     type: str
     default: str

@@ -100,6 +100,8 @@ class EnvVar:
 
 @attrs.frozen
 class Label:
+    """A name and a value for the scheduler's objects. The user's label of that name wins."""
+
     name: str
     value: str
     origin: str = attrs.field(default="", kw_only=True)
@@ -154,7 +156,7 @@ class Problem:
 
 @attrs.frozen(kw_only=True)
 class Rule:
-    """Explains a failed process by a regular expression searched in its last lines."""
+    """An explanation of a failed process, given when a pattern is found in its last lines."""
 
     name: str
     pattern: str

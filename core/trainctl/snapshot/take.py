@@ -37,7 +37,7 @@ class Tree:
 
 @attrs.frozen
 class Snapshot:
-    """Packs that share no path, so they unpack in any order. `size` counts unpacked bytes."""
+    """A job's code, as packs that unpack in any order. `size` counts unpacked bytes."""
 
     id: str
     packs: tuple[Blob, ...]

@@ -15,6 +15,8 @@ UNLISTED = "trn-other"
 
 @attrs.frozen(kw_only=True)
 class InstanceType:
+    """An EC2 instance type: its accelerators and its EFA interfaces."""
+
     devices: int
     efa: int | None
     """None where AWS's own sources disagree, so that the user has to say."""

@@ -20,6 +20,8 @@ _ARCH = "kubernetes.io/arch"
 
 @attrs.frozen(kw_only=True)
 class Hardware:
+    """One of Google's GPU machine types: its GPUs, its network and the NCCL plugin it needs."""
+
     name: str
     title: str
     gpu: str

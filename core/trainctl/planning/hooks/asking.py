@@ -21,7 +21,7 @@ from trainctl.registry import Hooks
 
 
 class Asker:
-    """Asks the hooks of one run's plugins, and blames a bad answer on the plugin that gave it."""
+    """One run's plugins, as planning asks them. A bad answer is blamed on its plugin."""
 
     def __init__(self, plugins: Sequence[Hooks], ctx: Context) -> None:
         self.ctx = ctx

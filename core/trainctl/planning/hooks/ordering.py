@@ -14,7 +14,7 @@ _CLOSE = 0.85
 
 
 class Arranger:
-    """Arranges all the lists of one plan, in which every name is unique.
+    """The orderer of one plan's steps and wrappers, among which every name is unique.
 
     A name that is absent may be a step of another backend's, and the same recipe or plugin runs
     there too. So it is an error only when it looks like a misspelling.

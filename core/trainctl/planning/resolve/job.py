@@ -13,9 +13,9 @@ from trainctl.config.recipe import Recipe
 from trainctl.errors import UsageError
 from trainctl.model.job import Expand, Job, Source
 from trainctl.model.machine import LOCAL, Options
+from trainctl.planning.resolve.backend_layers import gather
 from trainctl.planning.resolve.command import worker_command
 from trainctl.planning.resolve.place import Place, choose_place
-from trainctl.planning.resolve.sources import gather
 from trainctl.registry import Registry
 from trainctl.scheduler import Scheduler
 from trainctl.snapshot import redact_url
@@ -48,19 +48,21 @@ def resolve(
     set: Mapping[str, Any] | None = None,
     args: Sequence[Any] = (),
 ) -> Resolved:
-    sources = gather(recipe, backend, target, options or {}, set or {}, registry)
-    place = choose_place(sources, registry)
-    settled = settle(sources.site, sources.own, recipe.root, local=place.scheduler.family == LOCAL)
+    gathered = gather(recipe, backend, target, options or {}, set or {}, registry)
+    place = choose_place(gathered, registry)
+    settled = settle(
+        gathered.site, gathered.own, recipe.root, local=place.scheduler.family == LOCAL
+    )
     words = _words(args, recipe)
     return Resolved(
         job=_without_logins(settled.job),
         settled=settled,
         place=place,
-        backend=sources.backend.value.name,
+        backend=gathered.backend.value.name,
         target=target,
         args=tuple(words),
         command=worker_command(settled.job.run, words, settled.keys["run"].where),
-        warnings=sources.warnings,
+        warnings=gathered.warnings,
         registry=registry,
     )
 
@@ -72,8 +74,8 @@ def resolve_place(
     registry: Registry,
 ) -> tuple[Scheduler, Options]:
     """The scheduler and options that a run would have, with no recipe."""
-    sources = gather(Recipe({}), backend, target, options or {}, {}, registry)
-    place = choose_place(sources, registry)
+    gathered = gather(Recipe({}), backend, target, options or {}, {}, registry)
+    place = choose_place(gathered, registry)
     return place.scheduler, place.options
 
 

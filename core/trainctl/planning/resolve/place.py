@@ -23,12 +23,19 @@ from trainctl.model.machine import (
     nvidia_gpus,
 )
 from trainctl.model.plan import Site
-from trainctl.planning.resolve.sources import Sources, backends_with, find_at, option_classes
+from trainctl.planning.resolve.backend_layers import (
+    BackendLayers,
+    backends_with,
+    find_at,
+    option_classes,
+)
 from trainctl.registry import Found, Registry
 from trainctl.scheduler import Scheduler
 
 
 class Place(NamedTuple):
+    """Where a job runs: its scheduler and machine, with their options."""
+
     scheduler: Scheduler
     machine: Machine
     options: Options
@@ -37,9 +44,9 @@ class Place(NamedTuple):
     machine_plugin: str | None
 
 
-def choose_place(sources: Sources, registry: Registry) -> Place:
-    backend = sources.backend.value
-    given = _merged(sources, keys_of(CommonOptions)).entries()
+def choose_place(gathered: BackendLayers, registry: Registry) -> Place:
+    backend = gathered.backend.value
+    given = _merged(gathered, keys_of(CommonOptions)).entries()
     named = {key: node for key, node in given.items() if not node.is_null}
     scheduler = _scheduler(backend, named.get("scheduler"), registry)
     found = _machine(backend, named.get("machine"), registry)
@@ -53,7 +60,7 @@ def choose_place(sources: Sources, registry: Registry) -> Place:
     declared = (CommonOptions, scheduler.value.options, machine.options, backend.options)
     classes = [group for group in dict.fromkeys(declared) if group]
     keys = keys_of_all(classes)
-    root = _merged(sources, keys)
+    root = _merged(gathered, keys)
     entries = root.entries()
     for key, value in (("scheduler", scheduler.value.name), ("machine", machine.name)):
         if key not in named:
@@ -80,7 +87,12 @@ def choose_place(sources: Sources, registry: Registry) -> Place:
     options = Options(*groups)
 
     # What a plugin builds on is asked before it, so that the plugin has the last word.
-    plugins = (*backend.plugins, sources.backend.plugin, *scheduler.value.plugins, scheduler.plugin)
+    plugins = (
+        *backend.plugins,
+        gathered.backend.plugin,
+        *scheduler.value.plugins,
+        scheduler.plugin,
+    )
     machine = _shaped(machine, options)
     return Place(scheduler.value, machine, options, plugins, found.plugin if found else None)
 
@@ -92,9 +104,9 @@ def at_site(place: Place, site: Site) -> Machine:
     return place.machine
 
 
-def _merged(sources: Sources, keys: Mapping[str, Key]) -> Node:
-    layers = [layer["options"] for layer in (*sources.site, *sources.own) if "options" in layer]
-    layers += [nest(key, value, keys) for key, value in sources.option_flags.items()]
+def _merged(gathered: BackendLayers, keys: Mapping[str, Key]) -> Node:
+    layers = [layer["options"] for layer in (*gathered.site, *gathered.own) if "options" in layer]
+    layers += [nest(key, value, keys) for key, value in gathered.option_flags.items()]
     merged = Node({}, "", Path.cwd())
     for layer in layers:
         layer.entries("options")

@@ -18,6 +18,8 @@ from trainctl.model.plan import Site
 
 
 class Output(NamedTuple):
+    """A run's output folder, and whether its storage outlasts the job."""
+
     folder: str
     lasts: bool
     root: str

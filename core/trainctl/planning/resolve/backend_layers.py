@@ -21,7 +21,9 @@ from trainctl.scheduler import Scheduler
 DEFAULT_BACKEND = "local"
 
 
-class Sources(NamedTuple):
+class BackendLayers(NamedTuple):
+    """The chosen backend, and the layers of configuration that apply to it, lowest first."""
+
     backend: Found[Backend]
     site: list[Layer]
     """The backend's defaults, and the target."""
@@ -38,7 +40,7 @@ def gather(
     options: Mapping[str, Any],
     overrides: Mapping[str, Any],
     registry: Registry,
-) -> Sources:
+) -> BackendLayers:
     flags = {
         key: from_python(value, f"set[{key!r}]", Path.cwd()) for key, value in overrides.items()
     }
@@ -72,7 +74,7 @@ def gather(
     own: list[Layer] = [top, by_backend.get(name, {}), by_target.get(target or "", {})]
     keys = layer_keys()
     own += [read(nest(key, value, keys)) for key, value in flags.items()]
-    return Sources(chosen, [read(defaults), place], own, option_flags, warnings)
+    return BackendLayers(chosen, [read(defaults), place], own, option_flags, warnings)
 
 
 def find_at(node: Node | None, registry: Registry, kind: Any, name: str) -> Found[Any]:
