@@ -54,6 +54,8 @@ class Observation:
     cancelled: bool = False
     failure: Failure | None = None
     """A cause that the agents cannot know: an image, a lost node, the time limit, memory."""
+    requeue_causes: Mapping[int, Failure] | None = attrs.field(default=None, hash=False)
+    """The like for each requeue, by the count of requeues before it."""
     job_id: str | None = None
     """The scheduler's own name for the job."""
     hosts: Sequence[str | None] | None = None

@@ -61,7 +61,8 @@ def test_a_failed_run_and_what_is_asked_about_it(sandbox):
     assert "\x1b" not in done.stderr
 
     why = sandbox.cli("why", code=0).stdout
-    assert why in done.stderr
+    explanation, _, description = why.partition("The run:\n")
+    assert explanation in done.stderr and "bad batch" in description
     assert why in sandbox.cli("logs", "-f", code=0).stderr
     assert "exit code 42" in why and "node 1, rank 1" in why and "| bad batch" in why
     assert "failed" in sandbox.cli("status", code=0).stdout

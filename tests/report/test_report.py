@@ -12,6 +12,7 @@ from trainctl.report.charts import plot
 from trainctl.report.metrics import Metrics
 from trainctl.report.page import LogDigest, render_page
 from trainctl.report.timeline import spans_of, time_by_phase
+from trainctl.runs.events import typed_events
 from trainctl.runs.follow import Update
 
 MARKUP = '</pre><script>x</script><img src="x">'
@@ -54,7 +55,9 @@ def read(lines, *patterns, rank=0):
 
 def event(kind, time, node=0, attempt=0, requeues=0, **fields):
     where = {"node": node, "attempt": attempt, "requeues": requeues}
-    return {"type": kind, "time": time, **where, **fields}
+    state = {"state": "failed" if "failure" in fields else "succeeded"}
+    (typed,) = typed_events([{"type": kind, "time": time, **where, **state, **fields}])
+    return typed
 
 
 def test_a_real_run_with_a_restart_and_markup_in_its_log(sandbox):

@@ -81,7 +81,15 @@ class Scripted(trainctl.Scheduler):
             state=facts.get("state", "pending"),
             reason=facts.get("reason", ""),
             events=facts.get("events", ()),
+            requeues=facts.get("requeues", 0),
+            needs_tending=facts.get("needs_tending", False),
         )
+
+    def tend(self, ref):
+        cluster = Cluster()
+        if cluster.facts.get("forbid_tending"):
+            raise trainctl.TrainctlError("you may not touch it")
+        cluster.set(state="ended", needs_tending=False, tended=cluster.facts.get("tended", 0) + 1)
 
     def logs(self, ref, nodes, *, follow):
         return trainctl.SpoolReader(Files(Cluster().folder), nodes)
@@ -94,7 +102,10 @@ class Scripted(trainctl.Scheduler):
         return [trainctl.Finding(*finding) for finding in Cluster().answer().get("findings", ())]
 
     def find(self, options):
-        jobs = (json.loads(path.read_text()) for path in Cluster().folder.glob("*.job"))
+        return () if Cluster().facts.get("only_stored") else self.find_stored(options, "")
+
+    def find_stored(self, options, prefix):
+        jobs = (json.loads(path.read_text()) for path in Cluster().folder.glob(f"{prefix}*.job"))
         return [(trainctl.RunInfo.from_json(job), {"id": job["id"]}) for job in jobs]
 
 

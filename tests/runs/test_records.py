@@ -164,3 +164,81 @@ def test_a_run_from_another_machine_is_found_on_its_cluster(sandbox, cluster):
     assert [row["id"] for row in listed(sandbox, "-b", "scripted")] == [mine.id, theirs.id]
     sandbox.cli("cancel", "-b", "scripted", theirs.id[:-1], code=0)
     assert (theirs.status().state, mine.status().state) == ("cancelled", "pending")
+
+
+def test_an_old_record_gives_null_for_what_it_lacks(sandbox):
+    shutil.copytree(KEPT / "format-1", sandbox.state / "runs")
+    (status,) = listed(sandbox)
+    new = "owner labels image command commit dirty job_id hosts failures started step last_output"
+    assert {status[name] for name in new.split()} == {status["failure"]["host"]} == {None}
+
+
+def test_a_record_describes_its_run_and_keeps_each_attempts_hosts(sandbox, cluster):
+    run = submit()
+    common = {"node": 0, "time": 1}
+    events = [{"type": "attempt", "hosts": [h], "attempt": n, **common} for n, h in enumerate("ab")]
+    cluster.set(state="ended", events=events)
+    status = run.status()
+    record = Records().load(Records().names()[0])
+    assert record.hosts == {"0": ["a"], "1": ["b"]}
+    assert record.description["recipe"]["run"] == ["true"]
+    assert record.result == status and status.hosts == ("b",)
+
+
+@pytest.mark.parametrize("ref", [{}, None, {"other": 1}])
+def test_a_damaged_ref_is_named_and_ls_goes_on(sandbox, cluster, ref):
+    spoilt, whole = submit(), submit()
+    path = Records().path(spoilt.info)
+    path.write_text(json.dumps({**json.loads(path.read_text()), "ref": ref}))
+    done = sandbox.cli("ls", code=0)
+    assert whole.id in done.stdout and str(path) in done.stderr
+    for command in ("status", "cancel"):
+        assert str(path) in sandbox.cli(command, spoilt.id, code=125).stderr
+
+
+def test_a_follower_bears_its_record_vanishing(sandbox, cluster):
+    cluster.set(lose_reply=True, state="running")  # so that the record is read again and again
+    with pytest.raises(trainctl.UnreachableError):
+        submit()
+    run = trainctl.find_run()
+    shutil.rmtree(sandbox.state / "runs")
+    assert run.status().state == "running"
+    cluster.succeed()
+    assert run.wait().state == "succeeded"
+    assert not (sandbox.state / "runs").exists()
+
+
+def test_only_a_command_about_ones_own_run_tends_it(sandbox, cluster):
+    run = submit()
+    cluster.set(needs_tending=True)
+    elsewhere = {**sandbox.env, "TRAINCTL_HOME": str(sandbox.root / "other")}
+    sandbox.cli("status", "-b", "scripted", run.id, env=elsewhere, code=0)
+    assert [row["state"] for row in listed(sandbox, "-b", "scripted")] == ["pending"]
+    cluster.set(forbid_tending=True)
+    assert "you may not touch it" in run.status().reason
+    cluster.set(forbid_tending=False)
+    assert "tended" not in cluster.facts
+    assert (run.status().state, cluster.facts["tended"]) == ("failed", 1)
+
+
+def test_a_result_that_ls_saw_first_is_still_tended_once(sandbox, cluster):
+    submit()
+    cluster.succeed()
+    cluster.set(needs_tending=True)
+    assert [row["state"] for row in listed(sandbox)] == ["succeeded"]
+    assert "is kept" in sandbox.cli("clean", "--older-than", "0s", "--yes", code=0).stderr
+    assert "tended" not in cluster.facts
+    assert [trainctl.find_run().status().state for _ in range(2)] == ["succeeded"] * 2
+    assert cluster.facts["tended"] == 1
+
+
+def test_a_run_that_only_storage_knows_is_found_and_not_resumed_twice(sandbox, cluster):
+    theirs = submit()
+    theirs.cancel()
+    plan = trainctl.plan(trainctl.load_recipe(), output_dir=theirs.info.output_dir)
+    resumed = trainctl.submit(plan)
+    shutil.rmtree(sandbox.state / "runs")
+    cluster.set(only_stored=True)
+    assert trainctl.find_run(theirs.id[:-1], backend="scripted").status().state == "cancelled"
+    refusal = sandbox.cli("run", "-b", "scripted", "--resume", theirs.id, code=2).stderr
+    assert f"run {resumed.id} is still pending" in refusal

@@ -1,8 +1,13 @@
 """The rule that turns the scheduler's view and the agents' events into a result."""
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from trainctl import Failure, Observation, RunInfo
+from trainctl.report.page import LogDigest, render_page
+from trainctl.runs.events import typed_events
+from trainctl.runs.follow import Update
 from trainctl.runs.result import status_of
 
 INFO = RunInfo(
@@ -103,6 +108,25 @@ CASES = {
         {"failure": cause("oom")},
         ("failed", 139, "signal"),
     ),
+    "deleted, and its last verdict was seen": (
+        [failure("preempted", 143, requeue=True)],
+        {"forgotten": True, "failure": cause("node_lost")},
+        LOST,
+    ),
+    "deleted, and nothing was seen": ([], {"forgotten": True}, LOST),
+    "forgotten after a success": ([success()], {"forgotten": True}, ("succeeded", 0, None)),
+    "forgotten after a cancel": (
+        [success(state="cancelled", exit_code=143)],
+        {"forgotten": True},
+        ("cancelled", 143, None),
+    ),
+    "forgotten after its time limit": (
+        [failure("time_limit", 143)],
+        {"forgotten": True},
+        ("failed", 143, "time_limit"),
+    ),
+    "a state from the future is no success": ([success(state="paused")], {}, LOST),
+    "nor is a malformed verdict": ([success(agreed="no")], {}, LOST),
     "a failure never exits 0": ([failure("preempted", 0)], {}, ("failed", 125, "preempted")),
 }
 
@@ -137,3 +161,94 @@ def test_a_running_job_names_its_nodes_phases():
     events.insert(0, event("phase", node=2, phase="train", time=11))
     reason = status_of(INFO, Observation(state="running", events=events)).reason
     assert reason == "compile (3 of 4 nodes), train (1 of 4 nodes)"
+
+
+@pytest.mark.parametrize(
+    ("seen", "state", "words"),
+    [
+        ({}, "failed", "not submitted: timed out"),
+        ({"forgotten": True, "failure": cause("image")}, "failed", "not submitted: timed out"),
+        ({"events": [failure("exit", 3)]}, "failed", "agent's"),
+        ({"events": [success()]}, "succeeded", ""),
+        ({"cancelled": True}, "cancelled", ""),
+    ],
+)
+def test_a_submission_that_broke_off_is_the_cause_only_if_nothing_ran(seen, state, words):
+    status = status_of(INFO, Observation(state="ended", **seen), broke_off="timed out")
+    assert status.state == state
+    assert words in (status.failure.message if status.failure else "")
+
+
+def test_a_deleted_job_reads_the_same_whatever_was_left_to_see():
+    views = [[], [failure("preempted", 143, requeue=True)]]
+    seen = [Observation(state="ended", events=events, forgotten=True) for events in views]
+    (message,) = {status_of(INFO, each).failure.message for each in seen}
+    assert "deleted" in message
+
+
+def attempts_of(*events, state="ended", **seen):
+    status = status_of(INFO, Observation(state=state, events=events, **seen))
+    return status, [(f.attempt, f.kind, f.host) for f in status.failures]
+
+
+def test_a_released_agents_start_events_name_the_host_of_each_attempts_failure():
+    lost = {"kind": "node_lost", "message": "m", "node": 1}
+    status, earlier = attempts_of(
+        event("start", time=1, node=1, host="gpu-17"),
+        event("start", time=2, node=1, host="gpu-18", attempt=1, requeues=1),
+        event("restart", time=3, attempt=1, requeues=1, failure=lost),
+        failure("exit", 3, time=4, attempt=1, requeues=1, attempts=2),
+    )
+    assert earlier == [(0, "node_lost", "gpu-17")]
+    assert (status.failure.host, status.hosts) == ("gpu-18", (None, "gpu-18", None, None))
+
+
+def test_earlier_failures_outlast_their_events_and_a_success():
+    brief = {"kind": "oom", "message": "m", "attempt": 0, "host": "a"}
+    status, earlier = attempts_of(success(attempt=1, failures=[brief], step=7, started=3))
+    assert (earlier, status.step, status.started) == ([(0, "oom", "a")], 7, 3)
+
+
+def test_the_scheduler_names_a_lost_node_that_no_agent_lived_to_name():
+    events = [event("start", time=1), success(attempt=1, requeues=1)]
+    assert attempts_of(*events, requeues=1)[1] == [(0, "node_lost", None)]
+    causes = {0: Failure(kind="node_lost", message="m", host="gpu-17")}
+    for told in ([], [failure("preempted", 143, time=2, requeue=True)]):
+        _, earlier = attempts_of(*events, *told, requeues=1, requeue_causes=causes)
+        assert earlier == [(0, "node_lost", "gpu-17")]
+
+
+def test_the_failure_that_ended_a_run_is_not_an_earlier_one():
+    asks = failure("preempted", 143, requeue=True)
+    assert attempts_of(asks, state="pending", requeues=1)[1] == [(0, "preempted", None)]
+    assert attempts_of(asks, requeues=1)[1] == attempts_of(asks, cancelled=True)[1] == []
+
+
+JUNK = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner),
+    max_leaves=3,
+)
+WHOLE = [
+    event("start", host="a"),
+    event("phase", phase="train"),
+    event("attempt", hosts=["a"], started=1, failures=[]),
+    event("progress", step=1, last_output=2),
+    event("restart", attempt=1, failure={"kind": "exit", "message": "m"}),
+    failure("exit", 3, started=1, last_output=2),
+]
+
+
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(st.data(), st.sampled_from(["pending", "running", "ended"]))
+def test_no_malformed_event_causes_a_traceback_or_a_success(data, state):
+    events = [*WHOLE, data.draw(JUNK)]
+    index = data.draw(st.integers(0, len(WHOLE) - 1))
+    field = data.draw(st.sampled_from(sorted(events[index])))
+    events[index] = {**events[index], field: data.draw(JUNK)}
+    status = status_of(INFO, Observation(state=state, events=events))
+    assert status.state != "succeeded"
+    digest = LogDigest([])
+    digest.read([Update(events=typed_events(events))])
+    if data.draw(st.integers(0, 9)) == 0:  # A page takes a while to make.
+        render_page(status, digest)

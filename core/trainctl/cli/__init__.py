@@ -23,6 +23,8 @@ _COMMANDS = [name for names in _SECTIONS.values() for name in names]
 
 
 class _Commands(click.Group):
+    """The group of all commands, which also turns expected errors into messages."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return _COMMANDS
 
@@ -80,7 +82,10 @@ def _own_words(args: Sequence[str]) -> Sequence[str]:
 
 
 def _fail(ctx: click.Context, message: str, exit_code: int) -> NoReturn:
-    click.echo(f"{click.style('error:', fg='red', bold=True)} {message}", err=True)
+    from trainctl.runs.wording import printable_lines
+
+    label = click.style("error:", fg="red", bold=True)
+    click.echo(f"{label} {printable_lines(message)}", err=True)
     _fail_in_json(ctx, message, exit_code)
     ctx.exit(exit_code)
 

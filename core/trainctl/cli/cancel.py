@@ -3,7 +3,7 @@ from __future__ import annotations
 import click
 
 from trainctl.cli.narrator import Narrator
-from trainctl.cli.output import headline, print_status_json, say
+from trainctl.cli.output import Styled, headline, print_status_json, say
 from trainctl.cli.run_options import json_flag, run_argument
 from trainctl.errors import UsageError
 from trainctl.runs.catalog import Catalog
@@ -37,6 +37,6 @@ def command(
         status = run.status()
         say(headline(status))
     else:
-        say(f"nothing to cancel: {headline(status)}")
+        say(Styled(f"nothing to cancel: {headline(status)}"))
     if as_json:
         print_status_json(status)

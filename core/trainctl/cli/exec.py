@@ -12,7 +12,7 @@ _WORDS = "trainctl.exec_words"
 
 
 class _WithCommand(click.Command):
-    """RUN is optional, so only `--` can tell it from the command's first word."""
+    """A command that takes another after `--`, which alone tells that from the optional RUN."""
 
     allow_extra_args = True
 

@@ -24,7 +24,7 @@ _ARGS = "trainctl.args"
 
 
 class JobCommand(click.Command):
-    """Keeps the words after `--` apart, since click would take the first for the recipe."""
+    """A command that keeps the words after `--` apart, or click would take one for the recipe."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         split = args.index("--") if "--" in args else len(args)
@@ -42,6 +42,8 @@ class JobCommand(click.Command):
 
 
 class JobFlags(NamedTuple):
+    """What the command line says about the job to plan."""
+
     recipe: str | None
     backend: str | None
     target: str | None

@@ -55,6 +55,8 @@ def command(
 
 
 class _JsonArray:
+    """Log lines as one JSON array, written as they come."""
+
     def __init__(self, procs_per_node: int | None) -> None:
         self.begun = False
         self._procs_per_node = procs_per_node

@@ -5,9 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable
 
+from trainctl.agent.protocol.events import Event, Note, PhaseStart, Restart
+from trainctl.agent.protocol.failures import Failure
+from trainctl.agent.protocol.verdicts import Verdict
 from trainctl.cli.output import LiveLine, say, warn, write_all
 from trainctl.model.fields import format_duration
-from trainctl.model.status import Event, RunInfo, Status
+from trainctl.model.status import RunInfo, Status
 from trainctl.runs.follow import Update
 from trainctl.runs.log_lines import without_stamps
 from trainctl.runs.phases import Phases
@@ -21,7 +24,7 @@ def line_writer(descriptor: int, *, timestamps: bool = False) -> Callable[[bytes
 
 
 class Narrator:
-    """Passes the job's lines on, and tells on stderr what the job is doing."""
+    """The follower's display: the job's lines, and on stderr what the job is doing."""
 
     def __init__(
         self, info: RunInfo, write: Callable[[bytes], None], *, narrate: bool = True
@@ -66,17 +69,16 @@ class Narrator:
             self._tell(f"pending: {status.reason}")
 
     def _note_event(self, event: Event) -> None:
-        kind, attempt = event["type"], (event.get("requeues"), event.get("attempt"))
-        cause = (event.get("failure") or {}).get("message", "unknown cause")
-        if kind == "note" and self._is_new(event["text"]):
+        body, attempt = event.body, (event.requeues, event.attempt)
+        if isinstance(body, Note) and self._is_new(body.text):
             self.live.clear()
-            warn(event["text"])
-        elif kind == "restart" and self._is_new((kind, attempt)):
-            self._tell(f"restarting the workers: {cause}")
-        elif kind == "verdict" and event.get("requeue") and self._is_new((kind, attempt)):
-            self._tell(f"this allocation is over: {cause}")
-        elif kind == "phase" and not self.live.enabled:
-            phase = event["phase"]
+            warn(body.text)
+        elif isinstance(body, Restart) and self._is_new((Restart, attempt)):
+            self._tell(f"restarting the workers: {_cause(body.failure)}")
+        elif isinstance(body, Verdict) and body.requeue and self._is_new((Verdict, attempt)):
+            self._tell(f"this allocation is over: {_cause(body.failure)}")
+        elif isinstance(body, PhaseStart) and not self.live.enabled:
+            phase = body.phase
             if phase not in _QUIET_PHASES and self._is_new((phase, attempt)):
                 self._tell(f"phase: {phase}")
 
@@ -100,3 +102,9 @@ class Narrator:
     def _tell(self, text: str) -> None:
         self.live.clear()
         say(text)
+
+
+def _cause(failure: Failure | None) -> str:
+    if failure is None:
+        return "unknown cause"
+    return f"{failure.message}, on {failure.host}" if failure.host else failure.message

@@ -15,17 +15,22 @@ import click
 
 from trainctl.model.fields import format_duration
 from trainctl.model.status import Failure, Status
+from trainctl.runs.wording import place, printable, printable_lines
 
 _COLOURS = {"succeeded": "green", "failed": "red", "running": "cyan", "pending": "yellow"}
 _EVIDENCE_LINES_AFTER_A_RUN = 20
 
 
+class Styled(str):
+    """Text whose only escapes are trainctl's own colours. All other text has its spelt out."""
+
+
 def say(text: str) -> None:
-    click.echo(text, err=True)
+    click.echo(text if isinstance(text, Styled) else printable_lines(text), err=True)
 
 
 def warn(text: str) -> None:
-    say(f"{click.style('warning:', fg='yellow', bold=True)} {text}")
+    say(Styled(f"{click.style('warning:', fg='yellow', bold=True)} {printable_lines(text)}"))
 
 
 def begin_json() -> None:
@@ -52,11 +57,17 @@ def write_all(descriptor: int, data: bytes) -> None:
             select.select([], [descriptor], [])
 
 
-def coloured(state: str) -> str:
-    return click.style(state, fg=_COLOURS.get(state))
+def coloured(state: str, reason: str = "") -> Styled:
+    detail = f": {one_line(reason)}" if reason else ""
+    return Styled(click.style(state, fg=_COLOURS.get(state)) + detail)
+
+
+def one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
+    rows = [[c if isinstance(c, Styled) else printable(c) for c in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = (cell + " " * (w - _width(cell)) for cell, w in zip(row, widths, strict=True))
@@ -83,24 +94,23 @@ def size(count: float) -> str:
     return f"{count:.1f} GB"
 
 
-def headline(status: Status) -> str:
+def headline(status: Status) -> Styled:
     verb = "" if status.state in ("succeeded", "failed") else "was " if status.done else "is "
-    text = f"run {status.id} ({status.name}) {verb}{coloured(status.state)}"
+    text = printable(f"run {status.id} ({status.name}) {verb}") + coloured(status.state)
     if status.state == "failed":
         text += f" with exit code {status.exit_code}"
     if status.attempts > 1:
         text += f" {'after' if status.done else 'in the last of'} {status.attempts} attempts"
     if status.state == "succeeded" and status.ended:
         text += f" in {format_duration(max(status.ended - status.created, 0))}"
-    return f"{text}: {status.reason}" if status.reason else text
+    return Styled(f"{text}: {one_line(status.reason)}" if status.reason else text)
 
 
 def explanation(run_id: str, failure: Failure, *, brief: bool = False) -> str:
     """The first cause, where it arose, its evidence, and what to try."""
-    where = [("node", failure.node), ("rank", failure.rank), ("step", failure.step)]
     lines = [f"  cause: {failure.message} [{failure.kind}]"]
-    if place := ", ".join(f"{name} {value}" for name, value in where if value is not None):
-        lines.append(f"  where: {place}")
+    if where := place(failure):
+        lines.append(f"  where: {where}")
     evidence = failure.evidence.rstrip().split("\n") if failure.evidence.strip() else []
     if brief and len(evidence) > _EVIDENCE_LINES_AFTER_A_RUN and failure.kind != "hang":
         more = f"... (`trainctl why {run_id}` shows all)"
@@ -110,7 +120,7 @@ def explanation(run_id: str, failure: Failure, *, brief: bool = False) -> str:
         lines.append(f"  try:   {failure.advice}")
     if failure.node is not None:
         lines.append(f"  logs:  trainctl logs {run_id} --node {failure.node}")
-    return "\n".join(lines)
+    return printable_lines("\n".join(lines))
 
 
 def say_result(status: Status) -> None:
@@ -132,7 +142,7 @@ class LiveLine:
         self._shown = text
         # A line that wrapped could not be taken back.
         room = (os.get_terminal_size(2).columns or 80) - 1
-        fitted = " ".join(text.split()).encode("ascii", "replace")[:room]
+        fitted = one_line(text).encode("ascii", "replace")[:room]
         write_all(2, b"\r\x1b[K\x1b[2m" + fitted + b"\x1b[0m")
 
     def clear(self) -> None:

@@ -16,6 +16,7 @@ from trainctl.model.items import EnvVar, Step, Wrapper
 from trainctl.model.job import Expand, Secret
 from trainctl.model.plan import Plan
 from trainctl.registry import Registry
+from trainctl.runs.wording import printable
 
 _SHORT_SCRIPT = 100
 
@@ -105,7 +106,7 @@ def _is_own(item: Step | Wrapper, plan: Plan) -> bool:
 
 
 def _line(text: str, origin: str) -> str:
-    return f"  {text}  {click.style(f'[{origin}]', dim=True)}"
+    return f"  {printable(text)}  {click.style(f'[{printable(origin)}]', dim=True)}"
 
 
 def _script(item: Step | Wrapper, whole: bool) -> list[str]:

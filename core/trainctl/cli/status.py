@@ -7,6 +7,7 @@ import click
 from trainctl.cli.output import ago, coloured, print_status_json, print_table
 from trainctl.cli.run_options import json_flag, run_argument
 from trainctl.runs.catalog import Catalog
+from trainctl.runs.wording import attempt_name, cause, description
 
 
 @click.command("status")
@@ -21,23 +22,29 @@ def command(run_id: str | None, catalog: Catalog, as_json: bool) -> None:
     if as_json:
         print_status_json(status)
         return
-    failure = status.failure
     rows = {
         "id": status.id,
         "name": status.name,
-        "state": coloured(status.state) + (f": {status.reason}" if status.reason else ""),
+        "state": coloured(status.state, status.reason),
         "exit code": status.exit_code,
-        "cause": failure and f"{failure.message} [{failure.kind}]",
+        "cause": status.failure and cause(status.failure),
         "attempts": status.attempts,
+        **{f"  {attempt_name(failure)}": cause(failure) for failure in status.failures or ()},
+        **description(status),
+        "step": status.step,
+        "last output": None if status.done else status.last_output and ago(status.last_output),
         "target": status.target,
         "backend": status.backend,
         "scheduler": status.scheduler,
+        "job id": status.job_id,
         "nodes": status.nodes,
         "submitted": _when(status.created),
+        "started": status.started and _when(status.started),
         "ended": status.ended and _when(status.ended),
         "output": status.output_dir,
     }
-    print_table([(name, str(value)) for name, value in rows.items() if value is not None])
+    known = {name: value for name, value in rows.items() if value is not None}
+    print_table([(name, v if isinstance(v, str) else str(v)) for name, v in known.items()])
 
 
 def _when(moment: float) -> str:

@@ -21,7 +21,7 @@ _TIME_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21
 
 @attrs.frozen
 class Axis:
-    """Maps values from `low` to `high` onto the drawing, from `first` to `last`."""
+    """A scale that maps values from `low` to `high` onto the drawing, from `first` to `last`."""
 
     low: float
     high: float
@@ -38,6 +38,8 @@ class Axis:
 
 @attrs.frozen(kw_only=True)
 class Plot:
+    """One number over the steps, ready to draw."""
+
     title: str
     caption: str
     x: Axis
@@ -50,6 +52,8 @@ class Plot:
 
 @attrs.frozen(kw_only=True)
 class Timeline:
+    """Each node's phases over time, ready to draw."""
+
     x: Axis
     ticks: list[tuple[float, str]]
     top: float

@@ -43,6 +43,8 @@ class Series:
 
 
 class Metrics:
+    """The series that a set of patterns finds in a log."""
+
     def __init__(self, patterns: Sequence[str]) -> None:
         self.series: dict[str, Series] = {}
         self._own = [_compile(pattern) for pattern in patterns]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
-import json
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -11,21 +9,25 @@ from datetime import datetime
 
 import attrs
 
+from trainctl.agent.protocol.events import Event, Note, PhaseStart, Restart
+from trainctl.agent.protocol.verdicts import Verdict
 from trainctl.errors import TrainctlError
-from trainctl.model.status import Event, Failure, Status, from_json
+from trainctl.model.status import Failure, Status
 from trainctl.report import charts
 from trainctl.report.metrics import Metrics
 from trainctl.report.timeline import (
-    attempt_key,
-    attempt_keys,
     phase_times,
     spans_of,
     time_by_phase,
     with_hangs,
 )
+from trainctl.runs import wording
+from trainctl.runs.attempts import Attempts
+from trainctl.runs.events import of_kind
 from trainctl.runs.follow import Update
 from trainctl.runs.log_lines import LogLine, parse_line
 from trainctl.runs.tracker import Tracker
+from trainctl.scheduler import Observation
 from trainctl.templating import render_template
 
 _LAST_LINES = 40
@@ -34,8 +36,10 @@ _LONGEST_LINE = 2000
 
 @attrs.frozen(kw_only=True)
 class FailedAttempt:
+    """A row of the table of attempts that failed."""
+
     attempt: int
-    time: float
+    time: float | None
     failure: Failure
     outcome: str
 
@@ -46,12 +50,12 @@ class LogDigest:
     def __init__(self, patterns: Sequence[str]) -> None:
         self.metrics = Metrics(patterns)
         self.last_lines: deque[LogLine] = deque(maxlen=_LAST_LINES)
-        self._events: dict[str, Event] = {}
+        self._events: dict[Event, None] = {}
         self._stamps: dict[str, str] = {}
 
     def read(self, updates: Iterable[Update]) -> None:
         for update in updates:
-            self._events.update((json.dumps(e, sort_keys=True), e) for e in update.events)
+            self._events.update(dict.fromkeys(update.events))
             lines = update.lines.decode(errors="replace").split("\n")[:-1]
             self.last_lines.extend(map(parse_line, lines[-_LAST_LINES:]))
             previous = None
@@ -69,7 +73,7 @@ class LogDigest:
 
     @property
     def events(self) -> list[Event]:
-        return sorted(self._events.values(), key=lambda event: event["time"])
+        return sorted(self._events, key=lambda event: event.time)
 
     @property
     def printed(self) -> list[float]:
@@ -95,18 +99,19 @@ def build_report(run: Tracker, patterns: Sequence[str], warn: Callable[[str], No
 
 def render_page(status: Status, digest: LogDigest, notes: Sequence[str] = ()) -> str:
     events, printed = digest.events, digest.printed
-    signs = sorted([*printed, *(event["time"] for event in events)])
+    signs = sorted([*printed, *(event.time for event in events)])
     if not status.done:
         signs.append(time.time())
+    attempts = Attempts(status.nodes, Observation(state="ended"), events)
     start = min([status.created, *signs[:1]])
     end = max([status.ended or start, *signs[-1:]])
-    failed_attempts = _failed_attempts(events, status)
+    failed_attempts = _failed_attempts(attempts, status)
     hung = [failed.attempt for failed in failed_attempts if failed.failure.kind == "hang"]
     spans = with_hangs(spans_of(events, signs, end), hung, printed)
     seconds = time_by_phase(spans, end - start)
     blamed = {failed.failure.node for failed in failed_attempts if failed.failure.node is not None}
     series = sorted(digest.metrics.series.items(), key=lambda item: (item[0] != "loss", item[0]))
-    return render_template(
+    page = render_template(
         "trainctl.report",
         "report.html.j2",
         status=status,
@@ -119,35 +124,49 @@ def render_page(status: Status, digest: LogDigest, notes: Sequence[str] = ()) ->
         phases=phase_times(spans),
         failed_attempts=failed_attempts,
         plots=[charts.plot(name, values) for name, values in series],
-        notes=list(dict.fromkeys([*notes, *(e["text"] for e in events if e["type"] == "note")])),
+        notes=list(dict.fromkeys([*notes, *(note.text for _, note in of_kind(Note, events))])),
         last_lines="\n".join(str(line)[:_LONGEST_LINE] for line in digest.last_lines),
         duration=charts.duration,
+        facts=wording.description(status),
+        place=wording.place,
+        hosts={number + 1: hosts for number, hosts in attempts.hosts().items()},
     )
+    return wording.printable_lines(page)
 
 
-def _failed_attempts(events: Sequence[Event], status: Status) -> list[FailedAttempt]:
-    """What ended each attempt that failed. Many agents report it, so the first is taken."""
-    keys = attempt_keys(events)
-    stops: dict[int, float] = {}
-    failed_attempts: dict[int, FailedAttempt] = {}
-    for event in events:
-        # A restart is reported in the attempt that it begins.
-        position = bisect.bisect_left if event["type"] == "restart" else bisect.bisect_right
-        attempt = max(position(keys, attempt_key(event)), 1)
-        if event.get("phase") in ("stop", "finalize"):
-            stops.setdefault(attempt, event["time"])
-        if not event.get("failure") or attempt in failed_attempts:
-            continue
-        if event["type"] == "restart":
-            outcome = "restarted in place"
-        elif attempt < len(keys) or (event.get("requeue") and not status.done):
-            outcome = "requeued"
-        else:
+def _failed_attempts(attempts: Attempts, status: Status) -> list[FailedAttempt]:
+    """What ended each attempt that failed, when, and what followed."""
+    events = attempts.events
+    # An old record has no earlier failures, but the events may tell.
+    failures = attempts.earlier_failures() if status.failures is None else status.failures
+    numbered = {failure.attempt or 0: failure for failure in failures}
+    last = max(status.attempts, attempts.count, 1) - 1
+    if status.failure:
+        numbered[last] = attempts.placed(status.failure, last)
+
+    restarted = {event.attempt - 1 for event, _ in of_kind(Restart, events)}
+    rows = []
+    for number, failure in sorted(numbered.items()):
+        own = [event for event in events if event.attempt == number]
+        stops = [event.time for event in own if _is_stopping(event)]
+        if status.failure and number == last:
             outcome = "ended the run"
-        failed_attempts[attempt] = FailedAttempt(
-            attempt=attempt,
-            time=stops.get(attempt) or event["time"],
-            failure=from_json(Failure, event["failure"]),
-            outcome=outcome,
+        elif number in restarted:
+            outcome = "restarted in place"
+        else:
+            outcome = "requeued" if own else "went on"
+        rows.append(
+            FailedAttempt(
+                attempt=number + 1,
+                time=min(stops, default=own[-1].time if own else None),
+                failure=failure,
+                outcome=outcome,
+            )
         )
-    return list(failed_attempts.values())
+    return rows
+
+
+def _is_stopping(event: Event) -> bool:
+    if isinstance(event.body, PhaseStart):
+        return event.body.phase in ("stop", "finalize")
+    return isinstance(event.body, Verdict)

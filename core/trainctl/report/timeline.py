@@ -10,16 +10,19 @@ from collections.abc import Collection, Sequence
 
 import attrs
 
-from trainctl.model.status import Event
+from trainctl.agent.protocol.events import Event, PhaseStart, Start
+from trainctl.agent.protocol.verdicts import Verdict
+from trainctl.runs.events import of_kind
 
 WAITING = "waiting"
 HUNG = "hung"
 _BEFORE_JOINING = ("unpack", "join")
-_BOUNDARIES = ("start", "phase", "verdict")
 
 
 @attrs.frozen(kw_only=True)
 class Span:
+    """The time that one node spent in one phase of an attempt."""
+
     node: int
     attempt: int
     """From 1, counted through restarts and requeues alike."""
@@ -34,6 +37,8 @@ class Span:
 
 @attrs.frozen(kw_only=True)
 class PhaseTimes:
+    """How long the nodes took over one phase of an attempt."""
+
     attempt: int
     phase: str
     median: float
@@ -42,46 +47,45 @@ class PhaseTimes:
 
 def attempt_keys(events: Sequence[Event]) -> list[tuple[int, int]]:
     """In order. Until it has joined, only node 0 knows which attempt this is."""
-    phases = [event for event in events if event["type"] == "phase"]
-    sure = [
-        event for event in phases if event["node"] == 0 or event["phase"] not in _BEFORE_JOINING
-    ]
-    return sorted({attempt_key(event) for event in sure or phases})
+    phases = list(of_kind(PhaseStart, events))
+    sure = [(e, start) for e, start in phases if e.node == 0 or start.phase not in _BEFORE_JOINING]
+    return sorted({attempt_key(event) for event, _ in sure or phases})
 
 
 def attempt_key(event: Event) -> tuple[int, int]:
-    return event.get("requeues", 0), event.get("attempt", 0)
+    return event.requeues, event.attempt
 
 
 def spans_of(events: Sequence[Event], signs_of_life: Sequence[float], end: float) -> list[Span]:
     """A phase of an agent that was killed lasts until the last of the sorted `signs_of_life`."""
     keys = attempt_keys(events)
     by_node: defaultdict[int, list[Event]] = defaultdict(list)
-    for event in sorted(events, key=lambda event: event["time"]):
-        if event["type"] in _BOUNDARIES:
-            by_node[event["node"]].append(event)
-    starts = sorted((e["time"], e.get("requeues", 0)) for e in events if e["type"] == "start")
+    for event in sorted(events, key=lambda event: event.time):
+        if isinstance(event.body, Start | PhaseStart | Verdict):
+            by_node[event.node].append(event)
+    starts = sorted((event.time, event.requeues) for event, _ in of_kind(Start, events))
 
     spans = []
     for node, own in sorted(by_node.items()):
         for event, following in zip(own, [*own[1:], None], strict=True):
-            if event["type"] != "phase":
+            if not isinstance(event.body, PhaseStart):
                 continue
-            if following and following["type"] != "start":
-                until = following["time"]
+            if following and not isinstance(following.body, Start):
+                until = following.time
             else:
-                later = (time for time, n in starts if n > event.get("requeues", 0))
-                limit = min(next(later, end + 1), following["time"] if following else end + 1)
+                later = (time for time, n in starts if n > event.requeues)
+                limit = min(next(later, end + 1), following.time if following else end + 1)
                 # A line's stamp is cut to the millisecond, so it may precede its own event.
                 index = bisect.bisect_left(signs_of_life, limit - 0.01)
                 until = signs_of_life[index - 1] if index else 0
+            _, attempt = keys[min(bisect.bisect_left(keys, attempt_key(event)), len(keys) - 1)]
             spans.append(
                 Span(
                     node=node,
-                    attempt=min(bisect.bisect_left(keys, attempt_key(event)) + 1, len(keys)),
-                    phase=event["phase"],
-                    start=event["time"],
-                    end=max(until, event["time"]),
+                    attempt=attempt + 1,
+                    phase=event.body.phase,
+                    start=event.time,
+                    end=max(until, event.time),
                 )
             )
     return spans

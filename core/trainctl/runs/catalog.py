@@ -11,7 +11,7 @@ import attrs
 
 from trainctl.errors import TrainctlError, UsageError, nearest
 from trainctl.model.status import RunInfo
-from trainctl.runs.records import Record, RecordError, Records, id_of
+from trainctl.runs.records import Record, RecordError, Records, checked, id_of
 from trainctl.runs.tracker import Tracker
 from trainctl.scheduler import Scheduler
 
@@ -37,6 +37,8 @@ class Place:
 
 
 class Catalog:
+    """The runs that a command can name: those on record, and those at a `Place`."""
+
     def __init__(
         self, place: Place | None = None, *, warn: Warn, registry: Registry | None = None
     ) -> None:
@@ -44,6 +46,7 @@ class Catalog:
         self.warn = warn
         self._place = place or Place()
         self._given_registry = registry
+        self._asked_storage = False
 
     @functools.cached_property
     def registry(self) -> Registry:
@@ -86,17 +89,21 @@ class Catalog:
             raise UsageError("the run id is empty; `trainctl ls` lists the runs")
         names = {id_of(name): name for name in self.records.names()}
         found = {} if prefix in names else self._found()
+        if not any(each.startswith(prefix) for each in (*names, *found)):
+            found |= self._found(stored=prefix)
         run_id = _unique(prefix, list(dict.fromkeys([*names, *found])), bool(self._place))
         return self.track(self.records.load(names[run_id])) if run_id in names else found[run_id]
 
     def refuse_if_in_use(self, output_dir: str, *, but: str | None = None) -> None:
         """Two jobs that write checkpoints to one folder would spoil each other's."""
         recorded = {run.info.id: run for run in self.recorded()}
-        for run in {**self._found(), **recorded}.values():
+        # Where a colleague's run was found in storage, so is one that has resumed it.
+        stored = self._found(stored="") if self._asked_storage else {}
+        for run in {**stored, **self._found(), **recorded}.values():
             if run.info.output_dir != output_dir or run.info.id == but:
                 continue
             try:
-                status = run.status()
+                status = run.look()
             except TrainctlError as error:
                 raise type(error)(
                     f"cannot tell whether run {run.info.id} still uses {output_dir}: {error}"
@@ -117,7 +124,8 @@ class Catalog:
             return run
         raise UsageError("there are no runs yet; start one with `trainctl run`")
 
-    def _found(self) -> dict[str, Tracker]:
+    def _found(self, *, stored: str | None = None) -> dict[str, Tracker]:
+        """The place's runs; with `stored`, those in its storage whose ids start so."""
         if not self._place:
             return {}
         from trainctl.planning import resolve_place
@@ -126,11 +134,24 @@ class Catalog:
         scheduler, options = resolve_place(
             place.backend, place.target, place.options or {}, self.registry
         )
-        pairs = sorted(scheduler.find(options), key=lambda pair: -pair[0].created)
+        if stored is None:
+            found = scheduler.find(options)
+        else:
+            found, self._asked_storage = scheduler.find_stored(options, stored), True
+        whole = (pair for pair in found if self._is_whole(pair[0]))
+        pairs = sorted(whole, key=lambda pair: -pair[0].created)
         return {
             info.id: Tracker(Record(info=info, ref=ref), self.scheduler, None)
             for info, ref in pairs
         }
+
+    def _is_whole(self, info: RunInfo) -> bool:
+        try:
+            checked(info)
+        except (ValueError, TypeError, AttributeError):
+            self.warn(f"the cluster's description of run {info.id} is damaged")
+            return False
+        return True
 
 
 def _unique(prefix: str, ids: list[str], searched_cluster: bool) -> str:

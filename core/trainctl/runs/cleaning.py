@@ -21,6 +21,8 @@ _ABANDONED = 86400
 
 @attrs.frozen
 class Stale:
+    """One old thing that `clean` may remove, and its files."""
+
     kind: str
     name: str
     paths: tuple[Path, ...]
@@ -38,6 +40,7 @@ def find_stale(catalog: Catalog, age: float) -> list[Stale]:
         _stale("run", record.info.id, _run_files(home, record, path))
         for record in records
         if record.result
+        and not record.needs_tending
         and (path := catalog.records.path(record.info)).exists()
         and (record.result.ended or _modified(path)) < cutoff
     ]
@@ -81,9 +84,14 @@ def _settled_records(catalog: Catalog) -> tuple[list[Record], bool]:
             all_read = False
             continue
         try:
-            run.status()
+            run.look()
         except TrainctlError as error:
             catalog.warn(f"run {run.info.id} is kept, as it may be live: {error}")
+        if run.record.needs_tending:
+            catalog.warn(
+                f"run {run.info.id} is kept, as its job may have left secrets; "
+                f"`trainctl status {run.info.id}` removes them"
+            )
         records.append(run.record)
     return records, all_read
 

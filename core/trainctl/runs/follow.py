@@ -7,8 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
+from trainctl.agent.protocol.events import Event
+from trainctl.agent.protocol.verdicts import Verdict
 from trainctl.errors import TrainctlError, UnreachableError
-from trainctl.model.status import Event, Status
+from trainctl.model.status import Status
+from trainctl.runs.events import of_kind, typed_events
 from trainctl.runs.spool import split_events
 from trainctl.scheduler import LogReader
 
@@ -25,6 +28,11 @@ class Update:
     status: Status | None = None
     trouble: str | None = None
     """Why the scheduler or the logs cannot be reached at present."""
+
+    @staticmethod
+    def of_log(chunk: bytes) -> Update:
+        lines, events = split_events(chunk)
+        return Update(lines=lines, events=typed_events(events))
 
 
 class Pace:
@@ -43,11 +51,7 @@ class Pace:
         self._gap = min(self._gap * 1.25, self._interval)
 
     def notice(self, events: Sequence[Event]) -> None:
-        verdicts = {
-            (event.get("requeues", 0), event.get("attempt", 0))
-            for event in events
-            if event["type"] == "verdict"
-        }
+        verdicts = {(event.requeues, event.attempt) for event, _ in of_kind(Verdict, events)}
         if not verdicts <= self._verdicts:
             self._verdicts |= verdicts
             self._gap = self._interval / 40
@@ -81,9 +85,9 @@ def follow(
             chunk, unread = reader.poll() if reader else b"", None
         except (TrainctlError, OSError) as error:  # The result matters more than the logs.
             chunk, unread = b"", str(error)
-        lines, logged = split_events(chunk)
-        pace.notice(logged)
-        yield Update(lines=lines, events=logged, trouble=unobserved or unread)
+        logged = Update.of_log(chunk)
+        pace.notice(logged.events)
+        yield attrs.evolve(logged, trouble=unobserved or unread)
         if len(chunk) < _BACKLOG_BYTES:
             time.sleep(min(interval if unread else pause, pace.left()))
             pause = min(pause * 1.01, longest)
@@ -98,8 +102,7 @@ def _drain(reader: LogReader, interval: float) -> Iterator[Update]:
     while True:
         try:
             for chunk in reader.drain():
-                lines, events = split_events(chunk)
-                yield Update(lines=lines, events=events)
+                yield Update.of_log(chunk)
                 deadline = time.monotonic() + _DRAIN_PATIENCE
             return
         except UnreachableError as error:

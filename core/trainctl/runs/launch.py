@@ -13,8 +13,9 @@ from trainctl.model.plan import Plan
 from trainctl.planning import read_secrets
 from trainctl.runs.catalog import Catalog
 from trainctl.runs.records import Record, Records, Submission
-from trainctl.runs.tracker import Tracker, not_submitted
-from trainctl.scheduler import Progress
+from trainctl.runs.result import status_of
+from trainctl.runs.tracker import Tracker
+from trainctl.scheduler import Observation, Progress
 
 
 def launch(plan: Plan, catalog: Catalog, progress: Progress, *, exclusive: bool) -> Tracker:
@@ -40,13 +41,14 @@ def launch(plan: Plan, catalog: Catalog, progress: Progress, *, exclusive: bool)
         output_lasts=plan.output_lasts,
         blobs=tuple(blob.digest for blob in plan.blobs),
         submission=submission,
+        description=plan.description,
     )
     records.save(record)
     try:
         if exclusive:  # Now that the record exists, two that start together see each other.
             catalog.refuse_if_in_use(plan.output_dir, but=plan.run_id)
     except BaseException:
-        records.path(plan.info).unlink()
+        records.path(plan.info).unlink(missing_ok=True)
         raise
     try:
         ref = scheduler.submit(plan, request, secrets, progress)
@@ -76,7 +78,7 @@ def _record_failure(
     if isinstance(error, UsageError):
         records.path(record.info).unlink()
     elif isinstance(error, TrainctlError) and not isinstance(error, UnreachableError):
-        result = not_submitted(record.info, cause)
+        result = status_of(record.info, Observation(state="ended"), broke_off=cause)
         records.save(attrs.evolve(record, submission=None, result=result))
     else:  # The request may have arrived, so the scheduler keeps the last word.
         records.save(attrs.evolve(record, submission=attrs.evolve(submission, error=cause)))

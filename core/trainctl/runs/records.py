@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import attrs
 
@@ -16,6 +16,8 @@ from trainctl.home import state_home, write_private
 from trainctl.model.status import Failure, RunInfo, State, Status, from_json
 
 FORMAT = 1
+
+Info = TypeVar("Info", bound=RunInfo)
 
 
 class RecordError(TrainctlError):
@@ -34,6 +36,8 @@ class Submission:
 
 @attrs.frozen(kw_only=True)
 class Record:
+    """All that this machine knows of a run. Releases pass over fields that they do not know."""
+
     info: RunInfo
     ref: Mapping[str, Any]
     procs_per_node: int | None = None
@@ -42,9 +46,17 @@ class Record:
     blobs: tuple[str, ...] = attrs.field(default=(), converter=tuple[str, ...])
     submission: Submission | None = None
     result: Status | None = None
+    description: Mapping[str, Any] | None = None
+    """`Plan.description`: the settled recipe, the arguments and the snapshot."""
+    hosts: Mapping[str, Sequence[str | None]] | None = None
+    """Each attempt's hosts, by the attempt's number. They are kept with the result."""
+    needs_tending: bool = False
+    """The job has ended, and left something for `Scheduler.tend`."""
 
 
 class Records:
+    """The records in a state folder."""
+
     def __init__(self, home: Path | None = None) -> None:
         self.folder = (home or state_home()) / "runs"
 
@@ -95,19 +107,37 @@ def id_of(name: str) -> str:
 
 
 def _from_json(data: dict[str, Any]) -> Record:
-    data["info"] = _checked(from_json(RunInfo, data["info"]))
+    data["info"] = checked(from_json(RunInfo, data["info"]))
     if submission := data.get("submission"):
         data["submission"] = from_json(Submission, submission)
     if result := data.get("result"):
-        failure = result["failure"] and from_json(Failure, result["failure"])
-        data["result"] = _checked(from_json(Status, {**result, "failure": failure}))
-        if result["state"] not in get_args(State):
-            raise ValueError(f"no such state as {result['state']!r}")
+        data["result"] = _result_from_json(result)
+    if not isinstance(data["ref"], dict):
+        raise ValueError("its `ref` is no mapping")
     return from_json(Record, data)
 
 
-def _checked(info: RunInfo) -> RunInfo:
+def _result_from_json(data: dict[str, Any]) -> Status:
+    if data["state"] not in get_args(State):
+        raise ValueError(f"no such state as {data['state']!r}")
+    data["failure"] = data["failure"] and from_json(Failure, data["failure"])
+    if data.get("failures") is not None:
+        data["failures"] = tuple(from_json(Failure, each) for each in data["failures"])
+    if data.get("hosts") is not None:
+        data["hosts"] = tuple(data["hosts"])
+    return checked(from_json(Status, data))
+
+
+def checked(info: Info) -> Info:
+    """Raises ValueError, TypeError or AttributeError for one that could not be shown."""
     texts = (info.id, info.name, info.backend, info.scheduler, info.output_dir)
-    if not all(isinstance(text, str) for text in texts) or not 0 <= info.created < 1e11:
+    optional = (info.target, info.owner, info.image, info.commit, *(info.command or ()))
+    labels = (info.labels or {}).values()
+    if (
+        not all(isinstance(text, str) for text in (*texts, *labels))
+        or not all(isinstance(text, str | None) for text in optional)
+        or not isinstance(info.nodes, int)
+        or not 0 <= info.created < 1e11
+    ):
         raise ValueError("a field has the wrong type")
     return info

@@ -1,112 +1,142 @@
-"""A run's status, from the scheduler's observation and the agents' events."""
+"""How a run ended. `decide` is the only place that says so, and it does no I/O.
+
+A worker's failure becomes the agents' verdict, which is an event. The scheduler hands that over in
+an `Observation`, beside what only it knows. Once it says that the job has ended, the first of these
+that holds is the result:
+
+    1. The submission broke off, and nothing ever ran    failed, 125
+    2. The last agents to run agreed on success          succeeded
+    3. The program itself failed                         failed, with its exit code
+    4. Someone cancelled the job                         cancelled
+    5. The job is gone, with no final verdict            failed, 125
+    6. The scheduler knows a cause                       failed, with that cause
+    7. The agents were cancelled, or know a cause        as they say
+    8. Nobody knows                                      failed, 125
+
+4 to 6 come before 7 since an agent sees only a TERM or a silent peer, whatever lay behind it.
+`status_of` puts the result in a `Status`, which the record keeps and `cli/why.py` prints.
+"""
 
 from __future__ import annotations
 
 import signal
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
-from trainctl.errors import TrainctlError
-from trainctl.model.status import Event, Failure, RunInfo, State, Status, from_json
+from trainctl.agent.protocol.events import Event
+from trainctl.agent.protocol.failures import CANNOT_RUN
+from trainctl.agent.protocol.verdicts import Verdict
+from trainctl.model.status import Failure, RunInfo, State, Status
+from trainctl.runs.attempts import Attempts
+from trainctl.runs.events import of_kind, public_failure, typed_events
 from trainctl.runs.phases import Phases
 from trainctl.scheduler import Observation
 
-LOST = TrainctlError.exit_code
 _TERMINATED = 128 + signal.SIGTERM
 _KILLED = 128 + signal.SIGKILL
 _PROGRAM_KINDS = ("exit", "signal", "step", "oom", "hang")
+
+
+class Result(NamedTuple):
+    """How a run ended."""
+
+    state: State
+    exit_code: int
+    failure: Failure | None = None
+
+
+def decide(seen: Observation, verdict: Verdict | None, broke_off: str | None) -> Result:
+    """The result of a job that has ended. `broke_off` is why its submission was not confirmed."""
+    if broke_off is not None and not seen.events and not seen.cancelled:
+        return _failed(Failure(kind="unknown", message=f"the job was not submitted: {broke_off}"))
+    if verdict and verdict.state == "succeeded":
+        return Result("succeeded", 0)
+
+    code = (verdict and verdict.exit_code) or CANNOT_RUN
+    agents_cancelled = bool(verdict and verdict.state == "cancelled")
+    failure = None
+    if verdict and verdict.failure and not agents_cancelled:
+        failure = public_failure(verdict.failure._replace(exit_code=code))
+
+    if failure and _is_the_programs(failure):
+        killed = failure.kind == "signal" and code == _KILLED
+        if killed and seen.failure and seen.failure.kind == "oom":
+            return _failed(_completed(seen.failure, failure))
+        return _failed(failure)
+    if seen.cancelled:
+        return Result("cancelled", code if agents_cancelled else _TERMINATED)
+    if seen.forgotten and (verdict is None or verdict.requeue):
+        return _failed(_FORGOTTEN)
+    if seen.failure and failure and failure.kind == seen.failure.kind:
+        return _failed(_completed(seen.failure, failure))
+    if seen.failure:
+        return _failed(seen.failure)
+    if agents_cancelled:
+        return Result("cancelled", code)
+    return _failed(failure or _unexplained(seen.reason, code))
+
+
+def status_of(info: RunInfo, seen: Observation, broke_off: str | None = None) -> Status:
+    return status_and_attempts(info, seen, broke_off)[0]
+
+
+def status_and_attempts(
+    info: RunInfo, seen: Observation, broke_off: str | None = None
+) -> tuple[Status, Attempts]:
+    attempts = Attempts(info.nodes, seen, typed_events(seen.events or ()))
+    progress = attempts.progress()
+    status = status_for(
+        info,
+        "pending",
+        attempts=attempts.count,
+        job_id=seen.job_id,
+        hosts=attempts.latest_hosts(),
+        failures=attempts.earlier_failures(),
+        started=attempts.started(),
+        step=progress.step,
+        last_output=progress.last_output,
+    )
+    if seen.state == "pending":
+        return attrs.evolve(status, reason=seen.reason), attempts
+    if seen.state == "running":
+        phases = Phases(info.nodes)
+        phases.add(attempts.events)
+        reason = phases.summary() or seen.reason
+        return attrs.evolve(status, state="running", reason=reason), attempts
+
+    event, verdict = _deciding_verdict(attempts, seen.requeues) or (None, None)
+    state, exit_code, failure = decide(seen, verdict, broke_off)
+    ended = event.time if event else None
+    if broke_off is not None and failure and not seen.events:
+        ended = info.created
+    failure = failure and _with_host(failure, attempts, seen)
+    status = attrs.evolve(status, state=state, exit_code=exit_code, failure=failure, ended=ended)
+    return status, attempts
 
 
 def status_for(info: RunInfo, state: State, **fields: Any) -> Status:
     return Status(**info.to_json(), state=state, **fields)
 
 
-def status_of(info: RunInfo, seen: Observation) -> Status:
-    events = _current(seen.events)
-    attempts = _attempts(events)
-    if seen.state != "ended":
-        phases = Phases(info.nodes)
-        phases.add(seen.events)
-        reason = seen.reason if seen.state == "pending" else phases.summary() or seen.reason
-        return status_for(info, seen.state, attempts=attempts, reason=reason)
+def _deciding_verdict(attempts: Attempts, requeues: int) -> tuple[Event, Verdict] | None:
+    """The last word of the last agents that ran. `requeues` is the scheduler's count."""
 
-    verdict = _deciding_verdict(events, seen.requeues)
-    state, exit_code, failure = _result(verdict, seen)
-    return status_for(
-        info,
-        state,
-        exit_code=exit_code,
-        failure=failure,
-        attempts=attempts,
-        ended=verdict["time"] if verdict else None,
-    )
+    def counts(event: Event, verdict: Verdict) -> bool:
+        if event.requeues != attempts.requeues:
+            return False
+        return verdict.state != "succeeded" or (verdict.agreed and event.requeues >= requeues)
+
+    def authority(pair: tuple[Event, Verdict]) -> tuple[int, bool, bool, float]:
+        event, verdict = pair
+        return event.attempt, verdict.agreed, verdict.state != "succeeded", -event.time
+
+    verdicts = (pair for pair in of_kind(Verdict, attempts.current) if counts(*pair))
+    return max(verdicts, key=authority, default=None)
 
 
-def _current(events: Sequence[Event]) -> Sequence[Event]:
-    """An agreed verdict supersedes what came before it.
-
-    Where single nodes are replaced, a new agent counts requeues its own way until it has joined.
-    """
-    agreed = [event for event in events if event["type"] == "verdict" and event.get("agreed")]
-    last = max((event["time"] for event in agreed), default=0)
-    return [event for event in events if event.get("agreed") or event["time"] >= last]
-
-
-def _attempts(events: Sequence[Event]) -> int:
-    counts = (
-        max(event.get("attempts", 0), event.get("attempt", 0) + 1, event.get("requeues", 0) + 1)
-        for event in events
-    )
-    return max(counts, default=0)
-
-
-def _deciding_verdict(events: Sequence[Event], allocation: int) -> Event | None:
-    """The last word of the last allocation in which any agent ran."""
-    latest = max((event.get("requeues", 0) for event in events), default=0)
-    verdicts = [
-        event
-        for event in events
-        if event["type"] == "verdict"
-        and event.get("requeues", 0) == latest
-        and (event["state"] != "succeeded" or (event.get("agreed") and latest >= allocation))
-    ]
-    return max(verdicts, key=_authority, default=None)
-
-
-def _authority(verdict: Event) -> tuple[int, bool, bool, float]:
-    return (
-        verdict.get("attempt", 0),
-        bool(verdict.get("agreed")),
-        verdict["state"] != "succeeded",
-        -verdict["time"],
-    )
-
-
-def _result(verdict: Event | None, seen: Observation) -> tuple[State, int, Failure | None]:
-    state = verdict["state"] if verdict else None
-    if state == "succeeded":
-        return "succeeded", 0, None
-    code = (verdict and verdict.get("exit_code")) or LOST
-    failure = None
-    if verdict and state == "failed" and verdict.get("failure"):
-        failure = from_json(Failure, {**verdict["failure"], "exit_code": code})
-
-    if failure and _is_the_programs(failure):
-        killed = failure.kind == "signal" and code == _KILLED
-        if killed and seen.failure and seen.failure.kind == "oom":
-            failure = _completed(seen.failure, failure)
-        return "failed", code, failure
-    if seen.cancelled:
-        return "cancelled", code if state == "cancelled" else _TERMINATED, None
-    if seen.failure:
-        alike = failure and failure.kind == seen.failure.kind
-        failure = _completed(seen.failure, failure) if failure and alike else seen.failure
-        return "failed", failure.exit_code or LOST, failure
-    if state == "cancelled":
-        return "cancelled", code, None
-    return "failed", code, failure or _unexplained(seen.reason, code)
+def _failed(failure: Failure) -> Result:
+    return Result("failed", failure.exit_code or CANNOT_RUN, failure)
 
 
 def _is_the_programs(failure: Failure) -> bool:
@@ -117,15 +147,34 @@ def _is_the_programs(failure: Failure) -> bool:
 
 def _completed(cause: Failure, agents: Failure) -> Failure:
     """The scheduler's cause, with what only the agents know."""
+    same_node = cause.node in (None, agents.node)
     return attrs.evolve(
         cause,
-        node=agents.node if cause.node is None else cause.node,
+        node=agents.node if same_node else cause.node,
+        host=cause.host or (agents.host if same_node else None),
         rank=agents.rank,
         step=agents.step,
         evidence="\n".join(filter(None, (cause.evidence, agents.evidence))),
         advice=cause.advice or agents.advice,
         exit_code=agents.exit_code,
     )
+
+
+def _with_host(failure: Failure, attempts: Attempts, seen: Observation) -> Failure:
+    before_any_agent = not attempts.count or seen.requeues > attempts.requeues
+    if before_any_agent and failure == seen.failure:
+        hosts = dict(enumerate(seen.hosts or ()))
+        if failure.host is None and failure.node is not None:
+            return attrs.evolve(failure, host=hosts.get(failure.node))
+        return failure
+    return attempts.placed(failure, attempts.count - 1) if attempts.count else failure
+
+
+_FORGOTTEN = Failure(
+    kind="unknown",
+    message="the job was deleted, or its scheduler has forgotten it, and it left no result",
+    advice="`trainctl run --resume` goes on in its output folder.",
+)
 
 
 def _unexplained(reason: str, code: int) -> Failure:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -14,6 +15,8 @@ from trainctl.model.status import Event
 from trainctl.runs.log_lines import end_of_batch
 
 _NAME = re.compile(r"node(\d+)-(\d+)(?:-attempt(\d+)\.log|\.events)")
+# What plugins may count on in every event, of whatever type or release.
+_ENVELOPE: dict[str, type | tuple[type, ...]] = {"type": str, "time": (int, float), "node": int}
 _READ_BUDGET = 4 << 20
 # Above the longest line that an agent writes, so that every read makes progress.
 _SMALLEST_READ = 256 << 10
@@ -45,7 +48,8 @@ class SpoolFolder:
     def read(self, ranges: Mapping[str, tuple[int, int]]) -> Mapping[str, bytes]:
         chunks = {}
         for name, (offset, length) in ranges.items():
-            with open(self._path / name, "rb") as file:
+            # The folder may be removed under a follower.
+            with contextlib.suppress(FileNotFoundError), open(self._path / name, "rb") as file:
                 file.seek(offset)
                 chunks[name] = file.read(length)
         return chunks
@@ -161,7 +165,9 @@ def split_events(lines: bytes) -> tuple[bytes, list[Event]]:
             event = json.loads(lines[tag + len(EVENT_TAG) : end])
         except ValueError:  # torn by a full disk or a crash
             continue
-        if isinstance(event, dict) and {"type", "time", "node"} <= event.keys():
+        if isinstance(event, dict) and all(
+            isinstance(event.get(name), kind) for name, kind in _ENVELOPE.items()
+        ):
             events.append(event)
     return b"".join([*rest, lines[kept:]]) if rest else lines, events
 

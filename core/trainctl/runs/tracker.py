@@ -6,25 +6,30 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import attrs
 
+from trainctl.agent.protocol.events import Event
 from trainctl.errors import TrainctlError, UnreachableError, UsageError
-from trainctl.model.status import Event, Failure, RunInfo, Status
+from trainctl.model.status import Status
+from trainctl.runs.events import typed_events
 from trainctl.runs.follow import Update, follow
 from trainctl.runs.log_lines import last_lines, of_ranks
-from trainctl.runs.records import Record, Records, Submission
-from trainctl.runs.result import LOST, status_for, status_of
+from trainctl.runs.records import Record, RecordError, Records, Submission
+from trainctl.runs.result import status_and_attempts, status_for, status_of
 from trainctl.runs.spool import split_events
-from trainctl.scheduler import LogReader, Scheduler
+from trainctl.scheduler import LogReader, Observation, Ref, Scheduler
 
 # No submission takes this long. It bounds a reused process id, and a client on another host.
 _LONGEST_SUBMISSION = 6 * 3600
 
 
 class Tracker:
-    """A run as the command line needs it: with its record, its events, and logs in bulk."""
+    """A run as the command line needs it: with its record, its events, and logs in bulk.
+
+    `look` changes nothing of the job. `status` and following also tend one of the user's own.
+    """
 
     def __init__(
         self, record: Record, schedulers: Callable[[str], Scheduler], records: Records | None
@@ -39,37 +44,26 @@ class Tracker:
     def scheduler(self) -> Scheduler:
         return self._schedulers(self.info.scheduler)
 
+    def look(self) -> Status:
+        return self._observe(tend=False)[0]
+
     def status(self) -> Status:
         return self.observe()[0]
 
     def observe(self) -> tuple[Status, Sequence[Event]]:
-        if self._is_being_submitted():
-            return status_for(self.info, "pending", reason="it is being submitted"), ()
-        if self.record.result:
-            return self.record.result, ()
-        submission = self.record.submission
-        try:
-            seen = self.scheduler.observe(self.record.ref)
-        except TrainctlError:
-            if submission and submission.error:
-                return not_submitted(self.info, submission.error), ()
-            raise
-        status = status_of(self.info, seen)
-        if status.done:
-            if submission and not seen.events and not seen.cancelled:
-                cause = submission.error or "trainctl was killed while it submitted the job"
-                status = not_submitted(self.info, cause)
-            status = self._keep(status)
-        return status, seen.events
+        status, events = self._observe(tend=self.records is not None)
+        if self.records and self.record.needs_tending and self._tend() is None:
+            self._save(attrs.evolve(self.record, needs_tending=False))
+        return status, events
 
     def events(self) -> Sequence[Event]:
         """Those that the scheduler has at hand, even once the result is known."""
-        return self.scheduler.observe(self.record.ref).events
+        return typed_events(self._read().events or ())
 
     def wait(self, timeout: float | None = None) -> Status:
         deadline = None if timeout is None else time.monotonic() + timeout
         if self.record.result:
-            return self.record.result
+            return self.status()
         for update in self.progress():
             if update.status and update.status.done:
                 return update.status
@@ -108,8 +102,8 @@ class Tracker:
                 past = (chosen(split_events(chunk)[0]) for chunk in reader.drain())
                 yield Update(lines=last_lines(past, tail))
             elif not following:
-                for lines, events in map(split_events, reader.drain()):
-                    yield Update(lines=chosen(lines), events=events)
+                for update in map(Update.of_log, reader.drain()):
+                    yield attrs.evolve(update, lines=chosen(update.lines))
             if following:
                 for update in follow(self.observe, reader, self.scheduler.poll_interval):
                     yield attrs.evolve(update, lines=chosen(update.lines))
@@ -121,21 +115,77 @@ class Tracker:
                 "Interrupt that command, or cancel the run when it has finished."
             )
         if not self.record.result:
-            self.scheduler.cancel(self.record.ref, force=force)
+            with self._ref() as ref:
+                self.scheduler.cancel(ref, force=force)
 
     def exec(self, command: Sequence[str], node: int, tty: bool) -> int:
         self._check_node(node)
-        if (state := self.status().state) != "running":
+        if (state := self.look().state) != "running":
             raise UsageError(f"exec needs a running job; the state of {self.info.id} is {state}")
         sys.stdout.flush()
-        return self.scheduler.exec(self.record.ref, node, command, tty=tty)
+        with self._ref() as ref:
+            return self.scheduler.exec(ref, node, command, tty=tty)
+
+    def _observe(self, *, tend: bool) -> tuple[Status, Sequence[Event]]:
+        if self._is_being_submitted():
+            return status_for(self.info, "pending", reason="it is being submitted"), ()
+        if self.record.result:
+            return self.record.result, ()
+        submission, broke_off = self.record.submission, None
+        if submission:
+            broke_off = submission.error or "trainctl was killed while it submitted the job"
+        try:
+            seen = self._read()
+        except TrainctlError:
+            if submission and submission.error:  # Not kept, as the job may yet turn up.
+                return status_of(self.info, Observation(state="ended"), broke_off), ()
+            raise
+        refusal = None
+        # An ended job is tended only once its result is safe in the record.
+        if tend and seen.needs_tending and seen.state != "ended" and not (refusal := self._tend()):
+            seen = self._read()
+
+        status, attempts = status_and_attempts(self.info, seen, broke_off)
+        if status.done:
+            hosts = {str(attempt): each for attempt, each in attempts.hosts().items()}
+            status = self._keep(status, hosts, seen.needs_tending)
+        elif refusal:
+            status = attrs.evolve(status, reason=f"{status.reason}; {refusal}".lstrip("; "))
+        return status, attempts.events
+
+    def _read(self) -> Observation:
+        with self._ref() as ref:
+            return self.scheduler.observe(ref)
+
+    def _tend(self) -> str | None:
+        """Gives the reason if it could not be done, which must not hide the run's state."""
+        try:
+            with self._ref() as ref:
+                self.scheduler.tend(ref)
+        except TrainctlError as error:
+            return str(error)
+        return None
+
+    @contextlib.contextmanager
+    def _ref(self) -> Iterator[Ref]:
+        """Only its scheduler knows what a ref must hold, and need not check it."""
+        try:
+            yield self.record.ref
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            where = self.records.path(self.info) if self.records else "what the cluster holds"
+            raise RecordError(
+                f"the {self.info.scheduler} scheduler cannot use the `ref` of run {self.info.id} "
+                f"({type(error).__name__}: {error}), so {where} may be damaged. Without a record, "
+                "a run that is still on a cluster can be found with --target or --backend."
+            ) from error
 
     @contextlib.contextmanager
     def _reader(self, nodes: Sequence[int] | None, following: bool) -> Iterator[LogReader]:
         reader = None
         while reader is None:
             try:
-                reader = self.scheduler.logs(self.record.ref, nodes, follow=following)
+                with self._ref() as ref:
+                    reader = self.scheduler.logs(ref, nodes, follow=following)
             except UnreachableError:
                 if not following:
                     raise
@@ -165,20 +215,34 @@ class Tracker:
             return False
         # In this order, or a submitter that has just finished would look like one that was killed.
         at_work = _is_at_work(self.record.submission, self.info.created)
-        self.record = self.records.load(self.records.path(self.info).name)
+        if not (stored := self._stored()):  # withdrawn, so nobody will confirm it
+            return False
+        self.record = stored
         return at_work and bool(self.record.submission and not self.record.submission.error)
 
-    def _keep(self, result: Status) -> Status:
+    def _keep(
+        self, result: Status, hosts: Mapping[str, Sequence[str | None]], needs_tending: bool
+    ) -> Status:
         """The first result that any client saw stands: the cluster may since have forgotten it."""
-        self.record = attrs.evolve(self.record, result=result, submission=None)
-        if self.records:
-            with contextlib.suppress(TrainctlError):  # A full disk must not hide the result.
-                stored = self.records.load(self.records.path(self.info).name)
-                if stored.result:
-                    self.record = stored
-                    return stored.result
-                self.records.save(self.record)
+        if (stored := self._stored()) and stored.result:
+            self.record = stored
+            return stored.result
+        ended = attrs.evolve(self.record, result=result, hosts=hosts, submission=None)
+        self._save(attrs.evolve(ended, needs_tending=needs_tending))
         return result
+
+    def _stored(self) -> Record | None:
+        """The record as it is now, unless it has been removed or spoilt."""
+        if self.records:
+            with contextlib.suppress(RecordError):
+                return self.records.load(self.records.path(self.info).name)
+        return None
+
+    def _save(self, record: Record) -> None:
+        self.record = record
+        if self.records and self._stored():  # What the user has removed stays removed.
+            with contextlib.suppress(TrainctlError):  # A full disk must not hide the result.
+                self.records.save(record)
 
 
 def _is_at_work(submission: Submission, started: float) -> bool:
@@ -191,8 +255,3 @@ def _is_at_work(submission: Submission, started: float) -> bool:
     except OSError:
         return False
     return True
-
-
-def not_submitted(info: RunInfo, cause: str) -> Status:
-    failure = Failure(kind="unknown", message=f"the job was not submitted: {cause}")
-    return status_for(info, "failed", exit_code=LOST, failure=failure, ended=info.created)

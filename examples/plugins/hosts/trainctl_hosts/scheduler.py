@@ -61,6 +61,8 @@ def _absolute(path: str) -> None:
 
 @attrs.frozen(kw_only=True)
 class HostsOptions:
+    """The backend's options."""
+
     hosts: tuple[str, ...] = option(help="A job of N nodes takes the first N.", check=_host)
     workdir: str = option(help="A folder that the hosts share.", check=_absolute)
     shell: tuple[str, ...] = option(SSH, help="Gets a host and a command line, as ssh does.")
@@ -69,6 +71,8 @@ class HostsOptions:
 
 
 class HostsScheduler(Scheduler):
+    """A scheduler for hosts that a remote shell can reach."""
+
     name = "hosts"
     family = "hosts"
     options = HostsOptions
@@ -87,7 +91,7 @@ class HostsScheduler(Scheduler):
             command = [*agent, "run", "--plan", "plan.json", "--blobs", blobs, "--spool", "spool"]
             command += ["--node", str(node), "--leader", leader, "--work", f"node{node}"]
             command += ["--secrets", f"secrets-{node}", "--verdict-file", f"verdict-{node}"]
-            command += ["--stop-file", f"{folder}/stop"]
+            command += ["--stop-file", f"{folder}/stop", "--host", hosts[node].rpartition("@")[2]]
             command += ["--loopback"] if leader == "127.0.0.1" else []
             scripts.append(START.format(folder=quote(folder), node=node, agent=join(command)))
         place = {"hosts": hosts, "shell": options.shell, "blobs": blobs, "folder": folder}
@@ -122,7 +126,8 @@ class HostsScheduler(Scheduler):
         if running:
             return Observation(state="running", events=events)
         enter = f"cd {quote(ref['folder'])} 2>/dev/null || exit 0"
-        cancelled = b"cancelled" in _anywhere(ref, f"{enter}; rm -f secrets-*; cat stop")
+        cancelled = b"cancelled" in _anywhere(ref, f"{enter}; cat stop")
+        secrets = _anywhere(ref, f"{enter}; compgen -G 'secrets-*' || true")
         failure = None
         if not any(event["type"] == "verdict" for event in events):
             said = _anywhere(ref, f"{enter}; tail -n 5 agent-*.log || true")
@@ -130,7 +135,17 @@ class HostsScheduler(Scheduler):
             failure = Failure(
                 kind="unknown", message=message, evidence=said.decode(errors="replace")
             )
-        return Observation(state="ended", events=events, cancelled=cancelled, failure=failure)
+        return Observation(
+            state="ended",
+            events=events,
+            cancelled=cancelled,
+            failure=failure,
+            needs_tending=bool(secrets),
+        )
+
+    def tend(self, ref: Ref) -> None:
+        """A host that went down could not remove its copy of the secrets."""
+        _anywhere(ref, f"rm -f {quote(ref['folder'])}/secrets-*")
 
     def logs(self, ref: Ref, nodes: Sequence[int] | None, *, follow: bool) -> LogReader:
         return SpoolReader(_spool(ref), nodes)

@@ -1,0 +1,76 @@
+"""A run's facts in words, for the terminal and the report alike."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import time
+
+from trainctl.model.fields import format_duration
+from trainctl.model.status import Failure, RunInfo, Status
+
+# Controls, what reorders or breaks a line, and the surrogates that stand for undecodable bytes.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_HOSTS_SHOWN = 8
+
+
+def printable(text: str) -> str:
+    """One line, in which whatever a terminal would obey is spelt out, as in `\\x1b`."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def printable_lines(text: str) -> str:
+    """The same for a program's output, which keeps its lines and tabs and loses its colours."""
+    pieces = re.split(r"([\n\t])", _COLOUR.sub("", text))
+    return "".join(piece if piece in ("\n", "\t") else printable(piece) for piece in pieces)
+
+
+def elapsed(status: Status) -> str | None:
+    """From when the nodes joined, or where that is not known, from the submission."""
+    end = status.ended if status.done else time.time()
+    if end is None or not status.attempts:
+        return None
+    return format_duration(max(end - (status.started or status.created), 0))
+
+
+def commit(info: RunInfo) -> str | None:
+    if info.commit is None:
+        return None
+    return info.commit[:12] + (" with uncommitted changes" if info.dirty else "")
+
+
+def hosts(status: Status, most: int = _HOSTS_SHOWN) -> str | None:
+    names = list(dict.fromkeys(filter(None, status.hosts or ())))
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more if names else None
+
+
+def place(failure: Failure) -> str:
+    """`node 1, rank 9, host gpu-17`, as far as it is known."""
+    parts = {"node": failure.node, "rank": failure.rank, "step": failure.step, "host": failure.host}
+    return ", ".join(f"{name} {value}" for name, value in parts.items() if value is not None)
+
+
+def cause(failure: Failure) -> str:
+    on = f", on {failure.host}" if failure.host else ""
+    return f"{failure.message}{on} [{failure.kind}]"
+
+
+def attempt_name(failure: Failure) -> str:
+    """People count attempts from 1."""
+    return "an attempt" if failure.attempt is None else f"attempt {failure.attempt + 1}"
+
+
+def description(status: Status) -> dict[str, str]:
+    """Who ran what, where, and for how long. What is not known is left out."""
+    facts = {
+        "command": status.command and shlex.join(status.command),
+        "commit": commit(status),
+        "image": status.image,
+        "labels": " ".join(f"{name}={value}" for name, value in (status.labels or {}).items()),
+        "owner": status.owner,
+        "hosts": hosts(status),
+        "elapsed": elapsed(status),
+    }
+    return {name: text for name, text in facts.items() if text}
