@@ -198,3 +198,11 @@ def test_doctor_finds_what_would_stop_the_job_and_submits_nothing(harness, flags
     assert {finding["name"] for finding in findings if finding["level"] == "error"} == errors
     assert findings[-1]["name"] == "sbatch --test-only"
     assert harness.queued() == [] and not harness.workdir.exists()
+
+
+def test_a_blob_that_kept_its_size_and_lost_its_content_is_sent_again(harness):
+    harness.sandbox.recipe(run="true")
+    harness.run(code=0)
+    for blob in (harness.workdir / "blobs").iterdir():
+        blob.write_bytes(bytes(blob.stat().st_size))
+    harness.run(code=0)

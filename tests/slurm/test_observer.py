@@ -1,14 +1,17 @@
 """What is made of Slurm's answers, for the states that the lab cannot reach or reaches slowly."""
 
+import subprocess
+
 import pytest
 
 from trainctl import UnreachableError
 from trainctl_slurm import observer
+from trainctl_slurm.batch_log import PRINT_FACTS
 from trainctl_slurm.scheduler import SlurmScheduler
 
 UNKNOWN_JOB = "echo 'slurm_load_jobs error: Invalid job id specified' >&2; exit 1"
 NO_ACCOUNTING = "echo 'Slurm accounting storage is disabled' >&2; exit 1"
-STARTED = "trainctl: allocation 0 on n1\n"
+STARTED = "@trainctl:requeues 0 n1\n"
 ENDED_BY_SLURM = "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-02T03:04:05{} ***\n"
 
 
@@ -93,3 +96,82 @@ def test_the_controller_is_asked_less_as_nothing_happens(observe, sandbox, monke
     for clock.now in range(0, 300, 5):
         observe('echo "7|PENDING|0|Priority|$HERE"')
     assert 300 / 30 <= len((sandbox.project / "asked").read_text()) <= 15
+
+
+def facts_of(log):
+    done = subprocess.run(["bash", "-c", PRINT_FACTS], input=log, text=True, capture_output=True)
+    return done.stdout
+
+
+EXITED = "srun: error: n2: task 1: Exited with exit code 125\n"
+RELEASED = "trainctl: allocation 0 on n[1-2]\n1: trainctl: step 0 starts on n2\n"
+TODAYS = "@trainctl:requeues 0 n[1-2]\n1: @trainctl:step 0 n2\n"
+LOGS = {
+    "workdir": (
+        "1: trainctl: cannot see workdir\n" + EXITED,
+        "1: @trainctl:no-workdir\n" + EXITED,
+        ("unknown", "n2", "cannot see `workdir`"),
+    ),
+    "node_setup": (
+        "1: hunter2\n1: trainctl: node_setup failed with code 1\n" + EXITED,
+        "1: hunter2@trainctl:node-setup-failed 1\n" + EXITED,
+        ("step", "n2", "`node_setup` failed"),
+    ),
+    "image": (
+        "1: FATAL:  hunter2\n" + EXITED,
+        "1: FATAL:  hunter2\n" + EXITED,
+        ("image", "n2", "container could not start"),
+    ),
+    "modules": (
+        "trainctl: error: could not load the modules\n",
+        "@trainctl:no-modules\n",
+        ("unknown", None, "modules"),
+    ),
+    "requeues": (
+        "trainctl: error: Slurm requeued the job more than 3 times\n",
+        "@trainctl:too-many-requeues\n",
+        ("node_lost", None, "requeued"),
+    ),
+    "node": (
+        *["srun: error: Node failure on n2\n" + ENDED_BY_SLURM.format(" DUE TO NODE FAILURE, SEE")]
+        * 2,
+        ("node_lost", "n2", "a node failed"),
+    ),
+}
+
+
+@pytest.mark.parametrize(("released", "todays", "expected"), LOGS.values(), ids=LOGS)
+def test_every_releases_log_and_its_shared_facts_give_one_cause(
+    observe, released, todays, expected
+):
+    shared = facts_of(TODAYS + todays)
+    assert "hunter2" not in shared
+    for log in (RELEASED + released, TODAYS + todays, shared):
+        failure = observe(UNKNOWN_JOB, log=log).failure
+        assert (failure.kind, failure.host) == expected[:2] and expected[2] in failure.message
+
+
+def test_a_node_that_slurm_lost_before_a_requeue_is_named(observe):
+    log = TODAYS + "srun: error: Node failure on n2\n@trainctl:requeues 1 n[3-4]\n"
+    (cause,) = observe('echo "7|RUNNING|1|None|$HERE"', log=log).requeue_causes.values()
+    assert (cause.node, cause.host) == (1, "n2")
+
+
+def test_a_job_of_which_nothing_is_known_is_forgotten(observe):
+    seen = observe(UNKNOWN_JOB, log="")
+    assert (seen.forgotten, seen.failure) == (True, None)
+
+
+def test_looking_leaves_the_secrets_and_tending_removes_only_an_ended_jobs(observe, sandbox):
+    secrets = sandbox.write("secrets.json", "{}")
+    ref = {"ssh": None, "ssh_args": [], "folder": str(sandbox.project), "job": "7"}
+    assert observe('echo "7|TIMEOUT|0|None|$HERE"').needs_tending
+    observe('echo "7|PENDING|1|None|$HERE"')
+    SlurmScheduler().tend(ref)
+    assert secrets.exists()
+    observe('echo "7|TIMEOUT|0|None|$HERE"')
+    SlurmScheduler().tend(ref)
+    assert not secrets.exists()
+    observe(UNKNOWN_JOB)
+    seen = SlurmScheduler().observe(ref)
+    assert (seen.failure.kind, seen.needs_tending) == ("time_limit", False)

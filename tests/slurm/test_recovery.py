@@ -31,8 +31,11 @@ def test_after_node_0_crashes_the_job_completes_under_a_new_leader(harness):
     # With `exec`, no shell is left to print "Terminated" when Slurm signals its child first.
     wait = f'if [ "$TRAINCTL_ATTEMPT" = 0 ]; then {READY}; exec {FOREVER}; fi'
     run_id = running(harness, run=f'echo "$MASTER_ADDR"; {wait}')
-    with harness.crashed(run_id, 0):
+    with harness.crashed(run_id, 0) as host:
         assert outcome(harness) == ("succeeded", 2, None)
+    status = harness.sandbox.status()
+    assert [(f["kind"], f["host"]) for f in status["failures"]] == [("node_lost", host)]
+    assert (status["hosts"], status["job_id"]) == (harness.hosts(run_id), harness.job_id(run_id))
     stdout = harness.sandbox.cli("logs", code=0).stdout
     first, second = printed(stdout, 1)
     assert first != second and printed(stdout, 0)[-1] == second

@@ -19,6 +19,8 @@ _LONGEST_WARNING = 65535  # the most that --signal takes
 
 @attrs.frozen(kw_only=True)
 class Allocation:
+    """What the job asks Slurm for."""
+
     flags: dict[str, str | int | bool | None]
     """sbatch's flags, without their dashes. None is left out."""
     gpus: int

@@ -38,7 +38,7 @@ class NodeGroup:
 
 @attrs.frozen(kw_only=True)
 class Cluster:
-    """`Site.facts["slurm"]`. What could not be asked is None."""
+    """What is known of the cluster, as `Site.facts["slurm"]`. What could not be asked is None."""
 
     workdir: str
     cwd: str

@@ -15,6 +15,8 @@ from trainctl_slurm.options import SlurmOptions, SlurmPiece
 
 @attrs.frozen(kw_only=True)
 class Container:
+    """How the agent is put into the job's image."""
+
     runtime: str
     name: str
     image: str = ""
@@ -27,6 +29,8 @@ class Container:
 
 
 class _Bind(NamedTuple):
+    """A folder of the node, and where the container sees it."""
+
     source: str
     target: str
     read_only: bool = False

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import json
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from shlex import quote
 
 import attrs
 
-from trainctl import Ref, RunInfo, TrainctlError, UnreachableError, UsageError
-from trainctl_slurm.cluster import workdir_word
+from trainctl import Ref, TrainctlError, UnreachableError, UsageError
 from trainctl_slurm.login import LoginHost
-from trainctl_slurm.options import SlurmOptions
+from trainctl_slurm.shared_record import share, shared_folder
 
 _ENDED = frozenset(
     {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"}
@@ -22,6 +19,8 @@ _ENDED = frozenset(
 
 @attrs.frozen
 class JobState:
+    """What Slurm says of a job."""
+
     name: str
     """Slurm's word, or FORGOTTEN once neither the controller nor accounting knows the job."""
     requeues: int = 0
@@ -33,12 +32,15 @@ class JobState:
 
 
 class SlurmJob:
-    """A job is known by its folder, which is its WorkDir: Slurm's ids are used again."""
+    """A submitted job. It is known by its folder, its WorkDir, as Slurm's ids are used again."""
 
     def __init__(self, host: LoginHost, ref: Ref) -> None:
         self.host = host
         self.folder: str = ref["folder"]
         self.id: str | None = ref.get("job")
+        self.artifacts: str | None = ref.get("artifacts")
+        """The run's folder among its output, as the login host sees it. Old refs lack it."""
+        self.shared = shared_folder(self.folder)
 
     def state(self) -> JobState:
         # squeue comes first: sacct lags, and shows a job that was requeued as ended.
@@ -73,37 +75,36 @@ class SlurmJob:
         """Running agents are told through a file, as scancel leaves them only KillWait."""
         told = self.host.run(
             f"cd {quote(self.folder)} && echo cancelled >cancelled && "
-            f"printf 'cancelled\\n{'kill' if force else ''}\\n' 1<>stop"
+            f"printf 'cancelled\\n{'kill' if force else ''}\\n' 1<>stop\n"
+            f"told=$?; {share(self.folder)}; exit $told"
         )
         state = self.state()
         if state.ended or (agents_run and state.name == "RUNNING" and not (force or told.code)):
             return
-        reply = self.host.run(f"scancel {self.id} && rm -f {quote(self.folder)}/secrets.json")
+        reply = self.host.run(
+            f"scancel {self.id} || exit; rm -f {quote(self.folder)}/secrets.json; exit 0"
+        )
         if reply.code and not self.state().ended:
             raise TrainctlError(f"scancel {self.id} failed on {self.host.name}: {reply.error}")
+
+    def close(self, state: JobState) -> None:
+        """Do what the batch script could not, since Slurm ended the job first."""
+        self.host.check(
+            f"cd {quote(self.folder)}\n"
+            "rm -f secrets.json\n"
+            f"echo {quote(state.name)} {state.requeues} >state\n"
+            f"{share(self.folder)}",
+            "remove the job's secrets",
+        )
+
+    def is_hidden(self) -> bool:
+        """Whether it is someone else's, on a cluster that shows users only their own jobs."""
+        return not self.host.run(
+            f"[[ ! -O {quote(self.shared)} ]] && scontrol show config | grep '^PrivateData.*jobs'"
+        ).code
 
     def exec(self, node: int, command: Sequence[str], *, tty: bool) -> int:
         if (state := self.state()).name != "RUNNING":
             raise UsageError(f"exec needs a running job, and Slurm's is {state.name.lower()}")
         script = ["bash", f"{self.folder}/exec.sh", str(self.id), str(node)]
         return self.host.attach([*script, "pty" if tty else "pipe", *command], tty=tty)
-
-
-def find_jobs(host: LoginHost, options: SlurmOptions) -> Iterator[tuple[RunInfo, Ref]]:
-    reply = host.check(
-        f"for folder in {workdir_word(options)}/jobs/*; do\n"
-        "    [[ -O $folder && -s $folder/job-id ]] || continue\n"
-        '    read -r job <"$folder/job-id"\n'
-        '    IFS= read -r info <"$folder/run.json" || :\n'
-        '    printf \'%s\\t%s\\t%s\\n\' "$job" "$info" "$folder"\n'
-        "done",
-        "list the jobs in `workdir`",
-    )
-    for line in reply.text.splitlines():
-        job, text, folder = line.split("\t", 2)
-        try:
-            info = RunInfo.from_json(json.loads(text))
-        except (ValueError, TypeError):  # damaged
-            continue
-        place = {"ssh": options.ssh, "ssh_args": list(options.ssh_args)}
-        yield info, {**place, "folder": os.path.normpath(folder), "job": job}

@@ -34,6 +34,8 @@ _SILENCE = 300.0
 
 @attrs.frozen
 class Reply:
+    """A script's exit code and what it printed."""
+
     code: int
     output: bytes
     error: str
@@ -44,7 +46,7 @@ class Reply:
 
 
 class LoginHost:
-    """Runs bash scripts where Slurm's commands are. After a dropped connection it reconnects."""
+    """The machine on which Slurm's commands run. After a dropped connection it reconnects."""
 
     def __init__(self, ssh: str | None, ssh_args: Sequence[str] = ()) -> None:
         self.ssh = ssh
@@ -122,6 +124,8 @@ class LoginHost:
 
 
 class _Shell:
+    """One bash process, which is given one script after another."""
+
     def __init__(self, command: list[str]) -> None:
         # Not a pipe: ssh's shared connection outlives this process and would hold it open.
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115

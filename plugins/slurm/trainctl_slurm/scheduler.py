@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 
 class SlurmScheduler(Scheduler):
+    """The scheduler that runs a job as one batch script, with an agent on each node."""
+
     name = "slurm"
     family = "slurm"
     options = SlurmOptions
@@ -63,10 +65,18 @@ class SlurmScheduler(Scheduler):
             self._observers[key] = Observer(self._job(ref))
         return self._observers[key].observe()
 
-    def logs(self, ref: Ref, nodes: Sequence[int] | None, *, follow: bool) -> LogReader:
-        from trainctl_slurm.spool import GentleReader, spool_of
+    def tend(self, ref: Ref) -> None:
+        job = self._job(ref)
+        if (state := job.state()).ended:
+            job.close(state)
+        elif state.name == "PENDING" and self.observe(ref).needs_tending:
+            job.cancel(force=True)
+        self._observers.pop((ref["ssh"], ref["folder"]), None)  # what it knows is now old
 
-        return GentleReader(spool_of(self._host(ref), ref["folder"]), nodes)
+    def logs(self, ref: Ref, nodes: Sequence[int] | None, *, follow: bool) -> LogReader:
+        from trainctl_slurm.spool import GentleReader, logs_of
+
+        return GentleReader(logs_of(self._job(ref)), nodes)
 
     def cancel(self, ref: Ref, *, force: bool) -> None:
         self._observers.pop((ref["ssh"], ref["folder"]), None)  # what it knows may be old
@@ -82,9 +92,14 @@ class SlurmScheduler(Scheduler):
         return examine(self._host(plan.options), plan)
 
     def find(self, options: Options) -> Iterable[tuple[RunInfo, Ref]]:
-        from trainctl_slurm.job import find_jobs
+        from trainctl_slurm.finding import own_jobs
 
-        return find_jobs(self._host(options), options.of(SlurmOptions))
+        return own_jobs(self._host(options), options.of(SlurmOptions))
+
+    def find_stored(self, options: Options, prefix: str) -> Iterable[tuple[RunInfo, Ref]]:
+        from trainctl_slurm.finding import shared_runs
+
+        return shared_runs(self._host(options), options.of(SlurmOptions), prefix)
 
     def _job(self, ref: Ref) -> SlurmJob:
         from trainctl_slurm.job import SlurmJob

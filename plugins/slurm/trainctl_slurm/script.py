@@ -7,11 +7,12 @@ import math
 import shlex
 from collections.abc import Sequence
 
-from trainctl import AGENT_PYTHON_FLAGS, Plan, Request, UsageError, render_template
+from trainctl import AGENT_PYTHON_FLAGS, Plan, Request, RunFolder, UsageError, render_template
 from trainctl_slurm.allocation import allocation_of
 from trainctl_slurm.cluster import Cluster
 from trainctl_slurm.containers import container_of
 from trainctl_slurm.options import SlurmOptions, SlurmPiece
+from trainctl_slurm.shared_record import share
 
 _PASSED_ON = (
     *("partition", "account", "qos", "reservation", "constraint"),
@@ -41,6 +42,7 @@ def render(plan: Plan) -> Request:
     work = f"{options.node_workdir}/{plan.run_id}" if options.node_workdir else f"{folder}/work"
     values = {
         "folder": folder,
+        "share": share(folder),
         "blobs": blobs,
         "work": work,
         "agent": [options.python, *AGENT_PYTHON_FLAGS, f"{blobs}/{plan.agent.digest}"],
@@ -68,7 +70,12 @@ def render(plan: Plan) -> Request:
     body = render_template(__package__, "batch.sh.j2", **values)
     return Request(
         text=_lay_out(job.nodes, flags, raw, body),
-        ref={"ssh": options.ssh, "ssh_args": list(options.ssh_args), "folder": folder},
+        ref={
+            "ssh": options.ssh,
+            "ssh_args": list(options.ssh_args),
+            "folder": folder,
+            "artifacts": RunFolder(container.output_on_node or plan.output_dir, plan.run_id).root,
+        },
         data=render_template(__package__, "exec.sh.j2", **values),
         warnings=tuple(warnings),
     )
@@ -89,6 +96,8 @@ def _lay_out(
     from submitit import SlurmExecutor
 
     class Executor(SlurmExecutor):
+        """submitit's executor, used only to lay the script out."""
+
         @classmethod
         def affinity(cls) -> int:
             return 1  # else it refuses to exist on a machine without srun

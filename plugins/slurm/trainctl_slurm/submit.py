@@ -14,9 +14,10 @@ from trainctl import Blob, Plan, Progress, Ref, Request, TrainctlError, Unreacha
 from trainctl_slurm.job import SlurmJob
 from trainctl_slurm.login import LoginHost
 from trainctl_slurm.options import SlurmOptions
+from trainctl_slurm.shared_record import MARKERS, share, shared_folder
 
 # They exist from the start and are written in place, as NFS remembers that a file was missing.
-_SIGNAL_FILES = ("stop", "verdict", "cancelled", "ended", "job-id", "slurm.log")
+_EMPTY_AT_FIRST = ("stop", "slurm.log", *MARKERS)
 
 
 def submit(
@@ -28,12 +29,13 @@ def submit(
         "exec.sh": request.data,
         "plan.json": plan.to_json(),
         "secrets.json": json.dumps(dict(secrets)),
-        "run.json": json.dumps(plan.info.to_json()),
-        **dict.fromkeys(_SIGNAL_FILES, ""),
+        "run.json": json.dumps({**plan.info.to_json(), "artifacts": request.ref["artifacts"]}),
+        **dict.fromkeys(_EMPTY_AT_FIRST, ""),
     }
     host.check(
-        f"mkdir -p {quote(plan.site.storage or '')}/{{blobs,jobs}}\n"
-        f"mkdir -m 700 {quote(folder)} {quote(folder)}/spool",
+        f"mkdir -p {quote(plan.site.storage or '')}/{{blobs,jobs,runs}}\n"
+        f"mkdir -m 700 {quote(folder)} {quote(folder)}/spool\n"
+        f"mkdir {quote(shared_folder(folder))}",
         "write to `workdir`",
     )
     try:
@@ -55,8 +57,9 @@ def _missing_blobs(host: LoginHost, plan: Plan, folder: str) -> list[Blob]:
     reply = host.check(
         f"cd {quote(folder)}/../../blobs\n"
         f"touch -c {join(blobs)} || :\n"
-        f"find {join(blobs)} -uid \"$(stat -c %u {quote(folder)})\" -printf '%f %s\\n' "
-        "-o -printf 'foreign\\n' || :",
+        f"find {join(blobs)} ! -uid \"$(stat -c %u {quote(folder)})\" -printf 'foreign\\n' || :\n"
+        # A crash can leave a file its size and not its content. Short batches keep lines whole.
+        f"echo {join(blobs)} | xargs -P 8 -n {min(len(blobs) // 8 + 1, 16)} sha256sum || :",
         "read `workdir`",
     )
     present = set(reply.text.splitlines())
@@ -65,7 +68,7 @@ def _missing_blobs(host: LoginHost, plan: Plan, folder: str) -> list[Blob]:
             f"the `workdir` {plan.site.storage} holds another user's code; "
             "give each user their own, as in /fsx/$USER/trainctl"
         )
-    return [blob for blob in blobs.values() if f"{blob.digest} {blob.size}" not in present]
+    return [blob for blob in blobs.values() if f"{blob.digest}  {blob.digest}" not in present]
 
 
 def _write_archive(
@@ -109,7 +112,11 @@ def _sbatch(host: LoginHost, plan: Plan, folder: str, sent: Sequence[Blob]) -> s
         job = SlurmExecutor._get_job_id_from_submission_command(reply.text)
     except FailedSubmissionError:
         raise TrainctlError(f"sbatch gave no job id: {reply.text} {reply.error}") from None
-    host.run(f"echo {job} >{quote(folder)}/job-id")
+    shared = quote(shared_folder(folder))
+    host.run(
+        f"cd {quote(folder)} || exit; echo {job} >job-id\n"
+        f"cat run.json >{shared}/run.json; {share(folder)}"
+    )
     return job
 
 
@@ -123,7 +130,7 @@ def _withdraw(job: SlurmJob, plan: Plan, error: BaseException) -> None:
     try:
         with contextlib.suppress(TrainctlError):  # without its folder, a job cannot start
             job.cancel(force=True)
-        job.host.check(f"rm -rf {quote(job.folder)}", "remove the job's folder")
+        job.host.check(f"rm -rf {join([job.folder, job.shared])}", "remove the job's folder")
     except TrainctlError:
         if isinstance(error, TrainctlError):
             raise UnreachableError(
