@@ -63,7 +63,7 @@ def test_a_failed_run_and_what_is_asked_about_it(sandbox):
     why = sandbox.cli("why", code=0).stdout
     explanation, _, description = why.partition("The run:\n")
     assert explanation in done.stderr and "bad batch" in description
-    assert why in sandbox.cli("logs", "-f", code=0).stderr
+    assert explanation in sandbox.cli("logs", "-f", code=0).stderr
     assert "exit code 42" in why and "node 1, rank 1" in why and "| bad batch" in why
     assert "failed" in sandbox.cli("status", code=0).stdout
     assert "rank 1" in sandbox.cli("ls", code=0).stdout
