@@ -7,15 +7,17 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Literal, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 import attrs
 
 from trainctl.errors import UsageError
-from trainctl.model.job import Job
-from trainctl.model.machine import Machine, Options
-from trainctl.model.plan import Plan, Site
 from trainctl.model.status import Event, Failure, RunInfo
+
+if TYPE_CHECKING:  # `ls` and `status` start sooner without them.
+    from trainctl.model.job import Job
+    from trainctl.model.machine import Machine, Options
+    from trainctl.model.plan import Plan, Site
 
 Ref = Mapping[str, Any]
 """JSON that finds a job again. It is stored in the run's record, so it holds no secret."""
@@ -76,7 +78,7 @@ class Finding:
 
 
 class LogReader(Protocol):
-    """Gives each line of the agents' logs once, whole and in the spool's format."""
+    """A source that gives each line of the agents' logs once, whole and in the spool's format."""
 
     def poll(self) -> bytes:
         """The lines that are new, without waiting for any."""

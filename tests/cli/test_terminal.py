@@ -1,4 +1,4 @@
-"""`trainctl run` on a real pseudo-terminal."""
+"""Commands on a real pseudo-terminal."""
 
 import contextlib
 import fcntl
@@ -11,6 +11,8 @@ import termios
 import pytest
 
 import trainctl
+from trainctl.runs.records import Record, Records
+from trainctl.runs.result import status_for
 
 COLUMNS = 40
 
@@ -105,3 +107,21 @@ def test_ctrl_c_in_logs_leaves_the_job_and_exec_gives_a_shell(sandbox, terminal)
     assert term.finish() == 4
     assert f"in {run.id}" in term.text
     assert run.status().state == "running"
+
+
+def test_ls_tells_a_sweep_apart_within_80_columns(sandbox, terminal):
+    where = {"backend": "local", "scheduler": "local", "target": None, "output_dir": "/o"}
+    common = ["python", "train.py", "--config", "configs/gpt/medium.yaml", "--steps", "5000"]
+    late = [f"--lr {lr} --seed {seed}" for lr in (0.1, 0.2, 0.3) for seed in (1, 2)]
+    for n, words in enumerate(late):
+        said = {"command": [*common, *words.split()], "owner": "alice", "commit": "a" * 40}
+        info = trainctl.RunInfo(id=f"{n:010}", name="tiny-gpt", nodes=2, created=n, **where, **said)
+        result = status_for(info, "succeeded", attempts=1, ended=n + 90, hosts=("gpu-1", "gpu-2"))
+        Records().save(Record(info=info, ref={}, result=result))
+    sandbox.env["COLUMNS"] = "80"
+    shown = terminal("ls")
+    assert shown.finish() == 0
+    header, *rows, _ = shown.screen()
+    assert header.split()[:6] == ["ID", "NAME", "STATE", "WHERE", "NODES", "SUBMITTED"]
+    assert [row[row.index("--lr") :] for row in rows] == late[::-1]
+    assert max(map(len, [header, *rows])) <= 80

@@ -139,6 +139,9 @@ def test_a_slow_submission_is_pending_until_its_client_is_killed(sandbox, cluste
     eventually((cluster.folder / "submitting").exists, "the submission")
     run = trainctl.find_run()
     assert run.status().state == "pending"
+    moved = (sandbox.state / "runs").rename(sandbox.root / "moved")
+    assert run.status().state == "pending"
+    moved.rename(sandbox.state / "runs")
     with pytest.raises(trainctl.TrainctlError, match="still being submitted"):
         run.cancel()
     client.kill()

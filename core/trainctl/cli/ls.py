@@ -24,6 +24,7 @@ _SLOW_REFUSAL = 2.0
 _DETAIL_WIDTH = 60
 _NARROWEST_COMMAND, _WIDEST_COMMAND = 16, 48
 _ROOM_FOR_DETAIL = 24
+_GAP = "  "
 
 
 class _Row(NamedTuple):
@@ -85,6 +86,7 @@ def _columns(rows: Sequence[_Row]) -> dict[str, Sequence[str]]:
         "NODES": [str(run.nodes) for run in runs],
         "SUBMITTED": [ago(run.created) for run in runs],
         "ELAPSED": [wording.elapsed(run) or "-" for run in runs],
+        "COMMAND": [],
         "OWNER": [run.owner or "-" for run in runs],
         "COMMIT": [(run.commit or "-")[:7] + "+" * bool(run.dirty) for run in runs],
     }
@@ -96,6 +98,8 @@ def _columns(rows: Sequence[_Row]) -> dict[str, Sequence[str]]:
     room = _room_beside(columns) - _ROOM_FOR_DETAIL
     width = min(max(room, _NARROWEST_COMMAND), _WIDEST_COMMAND)
     columns["COMMAND"] = [text or "-" for text in summaries(runs, width)]
+    if _room_beside(columns) < -len(_GAP):  # To tell runs apart matters more.
+        del columns["ELAPSED"]
     room = _room_beside(columns)
     columns["DETAIL"] = [_detail(run, room) for run in runs]
     if room < len("DETAIL") and not any(columns["DETAIL"]):
@@ -106,8 +110,9 @@ def _columns(rows: Sequence[_Row]) -> dict[str, Sequence[str]]:
 def _room_beside(columns: dict[str, Sequence[str]]) -> int:
     if not sys.stdout.isatty():
         return sys.maxsize
-    widths = (max(map(len, map(click.unstyle, [name, *cells]))) for name, cells in columns.items())
-    return shutil.get_terminal_size().columns - sum(width + 2 for width in widths)
+    filled = ((name, cells) for name, cells in columns.items() if cells)
+    widths = (max(map(len, map(click.unstyle, [name, *cells]))) for name, cells in filled)
+    return shutil.get_terminal_size().columns - sum(width + len(_GAP) for width in widths)
 
 
 def _detail(status: Status, room: int) -> str:

@@ -171,6 +171,8 @@ class Tracker:
         """Only its scheduler knows what a ref must hold, and need not check it."""
         try:
             yield self.record.ref
+        except UnicodeError:  # the locale's fault
+            raise
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             where = self.records.path(self.info) if self.records else "what the cluster holds"
             raise RecordError(
@@ -215,9 +217,10 @@ class Tracker:
             return False
         # In this order, or a submitter that has just finished would look like one that was killed.
         at_work = _is_at_work(self.record.submission, self.info.created)
-        if not (stored := self._stored()):  # withdrawn, so nobody will confirm it
+        if stored := self._stored():
+            self.record = stored
+        elif self.records.folder.exists():  # Only this record has gone: it was withdrawn.
             return False
-        self.record = stored
         return at_work and bool(self.record.submission and not self.record.submission.error)
 
     def _keep(
