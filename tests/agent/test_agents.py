@@ -1,8 +1,5 @@
 import ast
 import contextlib
-import glob
-import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -12,23 +9,15 @@ from pathlib import Path
 import pytest
 
 import trainctl
+from agent.scripts import AWAIT_GO, FIRST_ATTEMPT_WAITS, UP, codes
 from trainctl.agent.control import wire
 
-UP = 'touch "$SHARED/up$TRAINCTL_ATTEMPT-$RANK"'
-AWAIT_GO = 'until [ -e "$SHARED/go" ]; do sleep 0.1; done'
-FIRST_ATTEMPT_WAITS = f'{UP}; if [ "$TRAINCTL_ATTEMPT" = 0 ]; then sleep 3600; fi'
 AS_ON_A_MAC = """
-import os.path, runpy, subprocess, sys
+import os.path, subprocess
 exists = os.path.exists
 os.path.exists = lambda path: not path.startswith("/proc") and exists(path)
 sys.platform = "darwin"
-del sys.argv[: sys.argv.index("run") - 1]
-runpy.run_path(sys.argv[0])
 """
-
-
-def codes(*processes):
-    return [process.wait(180) for process in processes]
 
 
 def between_steps(script):
@@ -45,15 +34,8 @@ def test_the_agent_imports_the_standard_library_alone():
             assert {name.split(".")[0] for name in names} <= sys.stdlib_module_names, path
 
 
-def test_it_runs_on_python_3_8(agents):
-    pyenv = os.environ.get("PYENV_ROOT", "") or Path(sys.base_prefix).parent.parent
-    found = [*glob.glob(f"{pyenv}/versions/3.8*/bin/python3.8"), shutil.which("python3.8")]
-    usable = [
-        p for p in found if p and not subprocess.run([p, "-V"], capture_output=True).returncode
-    ]
-    if not usable:
-        pytest.skip("no Python 3.8 on this machine")
-    agents.python = usable[0]
+def test_it_runs_on_python_3_8(agents, python_3_8):
+    agents.python = python_3_8
     step = {"run": "echo built > out", "scope": "once", "inputs": ["."], "outputs": ["out"]}
     script = 'cat out; if [ "$TRAINCTL_ATTEMPT" = 0 ]; then sleep 3600; fi'
     agents.plan(nodes=2, compile=[step], restarts=1, hang_timeout="3s", run=script)
@@ -176,9 +158,7 @@ def test_a_mount_that_one_node_lacks_is_named(agents):
 @pytest.mark.parametrize("victim", ["worker", "agent"])
 def test_without_proc_or_adoption_orphans_are_still_ended(agents, victim):
     """The way of a Mac, with this machine's `ps`."""
-    agents.python = agents.folder / "python"
-    agents.python.write_text(f"#!{sys.executable} -S\n{AS_ON_A_MAC}")
-    agents.python.chmod(0o755)
+    agents.patch(AS_ON_A_MAC)
     script = f"""
     if [ "$TRAINCTL_ATTEMPT" = 1 ]; then exit; fi
     (sleep 3600 &); sleep 0.2; kill -KILL {"$$" if victim == "worker" else "$PPID"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import json
 import os
@@ -11,6 +12,8 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import attrs
 
 from trainctl import (
     AGENT_PYTHON_FLAGS,
@@ -25,6 +28,7 @@ from trainctl import (
     Progress,
     Ref,
     Request,
+    RunFolder,
     Scheduler,
     Site,
     SpoolFolder,
@@ -63,6 +67,8 @@ def visible_gpus() -> list[str]:
 
 
 class LocalScheduler(Scheduler):
+    """The scheduler that runs every node's agent on this machine."""
+
     name = "local"
     family = "local"
     poll_interval = 0.4
@@ -99,6 +105,7 @@ class LocalScheduler(Scheduler):
                 "host": os.uname().nodename,
                 "agent": agent,
                 "id": plan.run_id,
+                "history": RunFolder(plan.output_dir, plan.run_id).history,
             },
             data={"nodes": nodes, "requeues": plan.job.requeues},
         )
@@ -148,23 +155,36 @@ class LocalScheduler(Scheduler):
         alive = _is_alive(ref)
         events = read_events(SpoolFolder(folder / "spool"))
         requeues = len(list(folder.glob("requeued-*")))
+        removed = not (folder / "nodes.json").exists()
+        if removed and "history" in ref:
+            events = [*read_events(SpoolFolder(ref["history"])), *events]
+        seen = Observation(state="running", events=events, requeues=requeues, job_id=ref["id"])
         if alive:
-            return Observation(state="running", events=events, requeues=requeues)
-        (folder / "secrets.json").unlink(missing_ok=True)  # in case the supervisor was killed
-        failure = None
-        if not any(e["type"] == "verdict" and e["requeues"] >= requeues for e in events):
-            failure = _failure_without_verdict(folder)
+            return seen
+        spoke = any(e["type"] == "verdict" and e["requeues"] >= requeues for e in events)
         cancelled = "cancelled" in _read(folder / "cancel")
-        return Observation(
-            state="ended", events=events, requeues=requeues, cancelled=cancelled, failure=failure
+        return attrs.evolve(
+            seen,
+            state="ended",
+            cancelled=cancelled,
+            failure=None if spoke or removed else _silent_end(ref, requeues),
+            forgotten=removed and not cancelled,
+            needs_tending=(folder / "secrets.json").exists(),
         )
+
+    def tend(self, ref: Ref) -> None:
+        """The supervisor removes the secrets, unless it was killed."""
+        if not _is_alive(ref):
+            (Path(ref["folder"]) / "secrets.json").unlink(missing_ok=True)
 
     def logs(self, ref: Ref, nodes: Sequence[int] | None, *, follow: bool) -> LogReader:
         return SpoolReader(SpoolFolder(Path(ref["folder"]) / "spool"), nodes)
 
     def cancel(self, ref: Ref, *, force: bool) -> None:
         if _is_alive(ref):
-            with open(Path(ref["folder"]) / "cancel", "r+") as file:
+            folder = Path(ref["folder"])
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It may have been removed.
+            with open(os.open(folder / "cancel", os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
                 file.write("cancelled\nkill\n" if force else "cancelled\n")
 
     def exec(self, ref: Ref, node: int, command: Sequence[str], *, tty: bool) -> int:
@@ -237,15 +257,38 @@ def _is_alive(ref: Ref) -> bool:
         elsewhere = ref["host"] != os.uname().nodename and sys.platform != "darwin"
         if error.errno == errno.ENXIO and elsewhere:
             raise UnreachableError(f"this run was started on {ref['host']}; ask there") from None
-        return False
+        # With neither the pipe nor the mark of an end, the folder has been removed.
+        return (
+            error.errno == errno.ENOENT and not (folder / "ended").exists() and _has_processes(ref)
+        )
     return True
 
 
-def _failure_without_verdict(folder: Path) -> Failure:
+def _has_processes(ref: Ref) -> bool:
+    """Whether Linux lists the run's supervisor, or one of its agents."""
+    folder = os.fsencode(ref["folder"])
+    marks = (b"/supervisor.py\0%s\0" % folder, b"\0--plan\0%s/plan.json\0" % folder)
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):
+            command = path.read_bytes()
+            if any(mark in command for mark in marks):
+                return True
+    return False
+
+
+def _silent_end(ref: Ref, requeues: int) -> Failure:
+    folder = Path(ref["folder"])
+    evidence = _last_words(folder)
+    if killed := _read(folder / f"killed-{requeues}").split():
+        node = int(killed[0])
+        message = f"node {node} was lost: its agent was killed, or froze"
+        return Failure(
+            kind="node_lost", message=message, node=node, host=ref["host"], evidence=evidence
+        )
     return Failure(
-        kind="unknown" if _last_words(folder) else "node_lost",
+        kind="unknown" if evidence else "node_lost",
         message="the agents ended with no result: they were killed, or could not start",
-        evidence=_last_words(folder),
+        evidence=evidence,
     )
 
 

@@ -14,29 +14,30 @@ import signal
 import sys
 import time
 
-_REQUEUE_EXIT = 143
 _FORCE_PATIENCE = 15.0
+_WAKE_EVERY = 2
+_LOST = "node_lost"
+"""The outcome that is requeued. `preempted` is not: here TERM comes from a person or a shutdown."""
 
 
-class Allocation:
-    """One set of agents."""
+class Agents:
+    """The agents between one requeue and the next."""
 
-    def __init__(self, folder: str, number: int) -> None:
+    def __init__(self, folder: str, requeues: int) -> None:
         self._folder = folder
-        self._number = number
-        self._stop_file = f"{folder}/stop-{number}"
-        self._verdict_file = f"{folder}/verdict-{number}"
+        self._requeues = requeues
+        self._stop_file = f"{folder}/stop-{requeues}"
         self._selector = selectors.DefaultSelector()
         self._pids: dict[int, int] = {}
-        self.lost = False
-        self.final = False
+        self.outcomes: set[str] = set()
 
     def start(self, node: int, command: list[str], env: dict[str, str]) -> None:
-        # An agent is two processes. This pipe closes when both have gone.
+        # This pipe closes when the agent, its guardian and its watchdog have all gone.
         gone, held = os.pipe()
         os.set_inheritable(held, True)
-        command = [*command, "--requeue", str(self._number), "--stop-file", self._stop_file]
-        command += ["--verdict-file", f"{self._verdict_file}-{node}"]
+        command = [*command, "--requeue", str(self._requeues), "--stop-file", self._stop_file]
+        command += ["--verdict-file", f"{self._folder}/verdict-{node}"]
+        command += ["--outcome-file", f"{self._folder}/outcome-{node}"]
         self._pids[node] = os.posix_spawn(command[0], command, {**os.environ, **env}, setpgroup=0)
         os.close(held)
         self._selector.register(gone, selectors.EVENT_READ, node)
@@ -53,31 +54,30 @@ class Allocation:
                 self._selector.unregister(key.fd)
                 os.close(key.fd)
                 self._ended(key.data, os.waitpid(self._pids.pop(key.data), 0)[1])
+            # Only a running guardian passes signals on, and starts the agent's watchdog.
+            self.signal_all(signal.SIGCONT)
             if "kill" in _read(f"{self._folder}/cancel"):
                 forced = forced or time.monotonic()
                 for node in self._pids if time.monotonic() > forced + _FORCE_PATIENCE else ():
                     self._kill(node)
 
     def _ended(self, node: int, status: int) -> None:
-        path = f"{self._verdict_file}-{node}"
-        text = _read(path).partition("[event] ")[2]
-        with contextlib.suppress(OSError):
-            os.unlink(path)
+        outcome = _take(f"{self._folder}/outcome-{node}").strip()
+        text = _take(f"{self._folder}/verdict-{node}").partition("[event] ")[2]
+        code = os.waitstatus_to_exitcode(status)
+        if not outcome and not 0 <= code <= 128:
+            outcome = _LOST
+            _append(f"{self._folder}/killed-{self._requeues}", f"{node}\n")
+        self.outcomes.add(outcome)
+
+        # The others are told who is gone, so that none waits for `node_timeout`.
         verdict = json.loads(text) if text.endswith("\n") else {}
         failure = verdict.get("failure") or {}
-        code = os.waitstatus_to_exitcode(status)
-        killed = not verdict and (code < 0 or code > 128) and code != _REQUEUE_EXIT
-        if killed or (failure.get("kind") == "node_lost" and verdict["requeue"]):
-            self.lost = True
-        elif verdict.get("agreed") or failure.get("kind") != "node_lost":
-            # TERM is how a machine that shuts down, or a person, ends a run. It stays ended.
-            self.final = True
-        if not verdict or not verdict["agreed"]:
-            gone = failure["node"] if failure.get("kind") == "node_lost" else node
-            with contextlib.suppress(OSError), open(self._stop_file, "a") as file:
-                file.write(f"node_lost {gone}\n")
-        if failure.get("kind") == "node_lost" and failure["node"] in self._pids:
-            self._kill(failure["node"])
+        gone = failure["node"] if failure.get("kind") == _LOST else node
+        if not verdict.get("agreed"):
+            _append(self._stop_file, f"node_lost {gone}\n")
+        if gone in self._pids:
+            self._kill(gone)
 
     def _kill(self, node: int) -> None:
         """With its guardian gone, even an agent that was frozen kills its workers and exits."""
@@ -94,6 +94,32 @@ def _read(path: str) -> str:
         return ""
 
 
+def _take(path: str) -> str:
+    text = _read(path)
+    with contextlib.suppress(OSError):
+        os.unlink(path)
+    return text
+
+
+def _append(path: str, text: str) -> None:
+    with contextlib.suppress(OSError), open(path, "a") as file:
+        file.write(text)
+
+
+def _never_stay_frozen() -> None:
+    """Have Linux send this process CONT now and then, or a STOP would hold the run open."""
+    with contextlib.suppress(ImportError, OSError, AttributeError):
+        import ctypes
+
+        library, timer = ctypes.CDLL("librt.so.1"), ctypes.c_void_p()
+        event = (ctypes.c_int * 16)()  # a sigevent: a pointer's room, then the signal
+        event[ctypes.sizeof(timer) // ctypes.sizeof(ctypes.c_int)] = signal.SIGCONT
+        signal.signal(signal.SIGCONT, lambda *_: None)  # A timer whose signal is ignored may rest.
+        if library.timer_create(time.CLOCK_MONOTONIC, event, ctypes.byref(timer)) == 0:
+            times = (ctypes.c_long * 4)(_WAKE_EVERY, 0, _WAKE_EVERY, 0)
+            library.timer_settime(timer, 0, times, None)
+
+
 def supervise(folder: str) -> None:
     spec = json.loads(_read(f"{folder}/nodes.json"))
     interrupted = False
@@ -101,21 +127,21 @@ def supervise(folder: str) -> None:
     def interrupt(number: int, _: object) -> None:
         nonlocal interrupted
         interrupted = True
-        allocation.signal_all(number)
+        agents.signal_all(number)
 
-    for number in range(spec["requeues"] + 1):
-        if number:
-            open(f"{folder}/requeued-{number}", "w").close()
-        allocation = Allocation(folder, number)
+    for requeues in range(spec["requeues"] + 1):
+        if requeues:
+            open(f"{folder}/requeued-{requeues}", "w").close()
+        agents = Agents(folder, requeues)
         signal.signal(signal.SIGTERM, interrupt)
         try:
             for node, agent in enumerate(spec["nodes"]):
-                allocation.start(node, agent["command"], agent["env"])
-            allocation.wait()
+                agents.start(node, agent["command"], agent["env"])
+            agents.wait()
         finally:  # If one cannot be started, the others must not wait for it.
-            allocation.signal_all(signal.SIGKILL)
+            agents.signal_all(signal.SIGKILL)
         cancelled = "cancelled" in _read(f"{folder}/cancel")
-        if interrupted or cancelled or allocation.final or not allocation.lost:
+        if interrupted or cancelled or agents.outcomes != {_LOST}:
             return
 
 
@@ -131,8 +157,10 @@ def main(folder: str, alive: int) -> None:
     if os.fork():  # The submitter is left with no child to wait for.
         os._exit(0)
     try:
+        _never_stay_frozen()
         supervise(folder)
     finally:
+        _append(f"{folder}/ended", "")
         for name in ("secrets.json", "alive"):
             with contextlib.suppress(OSError):
                 os.unlink(f"{folder}/{name}")

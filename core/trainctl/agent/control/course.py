@@ -43,7 +43,8 @@ class Course:
         last = self.attempt - 1
         host = next((p.coordinator_host for p in (*survivors, *pasts) if p.coordinator_host), None)
         if host and last not in known:  # It ended too suddenly for anyone to say why.
-            failure = lost(0, "its agent was started again").failure._replace(host=host)
+            how = "its agent was started again" if survivors else "its agent was killed, or froze"
+            failure = lost(0, how).failure._replace(host=host)
             if len(pasts) > 1 and not survivors:
                 failure = Failure("node_lost", "all nodes were lost, and none left a word")
             known[last] = failure._replace(attempt=last)
