@@ -58,17 +58,20 @@ def _missing_blobs(host: LoginHost, plan: Plan, folder: str) -> list[Blob]:
         f"cd {quote(folder)}/../../blobs\n"
         f"touch -c {join(blobs)} || :\n"
         f"find {join(blobs)} ! -uid \"$(stat -c %u {quote(folder)})\" -printf 'foreign\\n' || :\n"
-        # A crash can leave a file its size and not its content. Short batches keep lines whole.
-        f"echo {join(blobs)} | xargs -P 8 -n {min(len(blobs) // 8 + 1, 16)} sha256sum || :",
+        # A crash can leave a file its size and not its content. OpenSSL is several times the
+        # faster, and short batches keep the lines of parallel processes whole.
+        "hash=sha256sum; if command -v openssl >/dev/null; then hash='openssl sha256 -r'; fi\n"
+        f"echo {join(blobs)} | xargs -P 8 -n {min(len(blobs) // 8 + 1, 24)} $hash || :",
         "read `workdir`",
     )
-    present = set(reply.text.splitlines())
-    if "foreign" in present:  # To replace them would break that user's queued jobs.
+    lines = reply.text.splitlines()
+    if "foreign" in lines:  # To replace them would break that user's queued jobs.
         raise UsageError(
             f"the `workdir` {plan.site.storage} holds another user's code; "
             "give each user their own, as in /fsx/$USER/trainctl"
         )
-    return [blob for blob in blobs.values() if f"{blob.digest}  {blob.digest}" not in present]
+    whole = {line[:64] for line in lines if line[:64] == line[66:]}
+    return [blob for blob in blobs.values() if blob.digest not in whole]
 
 
 def _write_archive(
