@@ -19,7 +19,10 @@ _AGENT_GAVE_UP = 125
 
 
 class JobScheduler(KubernetesScheduler):
-    """A lost pod is replaced alone, and the agents then start a new attempt together."""
+    """The scheduler `job`, an Indexed Job.
+
+    A lost pod is replaced alone, and the agents then start a new attempt together.
+    """
 
     name = "job"
     controller = Controller(
@@ -50,7 +53,7 @@ class JobScheduler(KubernetesScheduler):
 
 
 class JobSetScheduler(KubernetesScheduler):
-    """A lost pod fails its Job, and the JobSet then makes every pod anew."""
+    """The scheduler `jobset`. A lost pod fails its Job, and all pods are then made anew."""
 
     name = "jobset"
     controller = Controller(

@@ -44,6 +44,8 @@ from trainctl_k8s.submit.submission import Submission, Workload
 
 
 class KubernetesScheduler(Scheduler):
+    """The base of every scheduler that runs one pod for each node."""
+
     family = FAMILY
     options: ClassVar[type | None] = KubernetesOptions
     plugins = ("k8s",)

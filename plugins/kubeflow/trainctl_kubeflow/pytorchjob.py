@@ -21,7 +21,7 @@ _INDEX = "training.kubeflow.org/replica-index"
 
 
 class PyTorchJobScheduler(KubernetesScheduler):
-    """Every node is a Worker.
+    """The scheduler `pytorchjob`, in which every node is a Worker.
 
     With a Master, the job would succeed when that pod alone did, and the workers would wait for
     it in an init container that gives up after 200 s.

@@ -42,7 +42,7 @@ def detect_version(api: Api) -> str:
         except ApiError as error:
             if error.forbidden or error.status == 404:
                 raise
-            if "unknown field" in str(error):
+            if "unknown field" in error.said:
                 continue
         return version  # admission, which refuses the probe, comes after the schema
     return VERSIONS[0]

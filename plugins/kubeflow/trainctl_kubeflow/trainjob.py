@@ -23,6 +23,8 @@ _JOBSET = JobSetScheduler.controller
 
 
 class TrainJobScheduler(JobSetScheduler):
+    """The scheduler `trainjob`, on a runtime of the job's own or on one that exists."""
+
     name = "trainjob"
     options = TrainJobOptions
     controller = attrs.evolve(
@@ -75,7 +77,7 @@ class TrainJobScheduler(JobSetScheduler):
         try:
             return super().submit(plan, request, secrets, progress)
         except ApiError as error:
-            if error.forbidden and RUNTIME.resource in str(error):
+            if error.forbidden and RUNTIME.resource in error.said:
                 advice = "To use a runtime that exists, pass -o runtime=torch-distributed"
                 raise ApiError(error.status, f"{error}. {advice}", forbidden=True) from None
             raise

@@ -25,17 +25,21 @@ _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=
 
 
 class ApiError(TrainctlError):
-    """The server said no."""
+    """A request that the API server refused."""
 
-    def __init__(self, status: int, message: str, *, forbidden: bool = False) -> None:
+    def __init__(
+        self, status: int, message: str, *, forbidden: bool = False, said: str = ""
+    ) -> None:
         super().__init__(message)
+        self.said = said
+        """The server's own words, which are all that tells some refusals apart."""
         self.status = status
         self.forbidden = forbidden
         """By RBAC. Admission answers 403 too."""
 
 
 class Api:
-    """One namespace of one cluster. Threads may share it."""
+    """A client of one namespace of one cluster. Threads may share it."""
 
     def __init__(self, context: str | None, namespace: str | None) -> None:
         self.connection = connect(context)
@@ -127,13 +131,14 @@ class Api:
         if status == 403 and f"cannot {verb} resource" in message:
             resource = f"{kind.resource}/{name.partition('/')[2]}".rstrip("/")
             text = f"you may not {verb} {resource}{where}; `trainctl doctor` lists what is needed"
-            return ApiError(status, f"forbidden: {text} ({message})", forbidden=True)
+            return ApiError(status, f"forbidden: {text} ({message})", forbidden=True, said=message)
         if status == 404 and kind.comes_with and not dig(answer, "details", "name"):
             text = f"the cluster has no {kind.resource} ({kind.api_version})"
             return ApiError(
                 status, f"{text}: that CRD is not installed. It needs {kind.comes_with}"
             )
-        return ApiError(status, f"the cluster refused to {verb} the {kind.name}{where}: {message}")
+        text = f"the cluster refused to {verb} the {kind.name}{where}: {message}"
+        return ApiError(status, text, said=message)
 
     def _namesake(self, kind: Kind, body: Json) -> Json | None:
         try:

@@ -17,6 +17,8 @@ _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 @attrs.frozen
 class Connection:
+    """The server and credentials of one context, with a pool of sockets to it."""
+
     context: str
     namespace: str
     configuration: Any
@@ -34,6 +36,8 @@ class Connection:
 
 
 class _Complaints(logging.Handler):
+    """A log handler that keeps the last error of the official client."""
+
     text = ""
 
     def emit(self, record: logging.LogRecord) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import signal
 import ssl
 import sys
@@ -19,10 +20,18 @@ from trainctl_k8s.client.kinds import POD, dig
 STDIN, STDOUT, STDERR, _STATUS, _RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255
 _CLOSES_STDIN = "v5.channel.k8s.io"
 _LONGEST_CONNECT = CONNECT_SECONDS * 3
+_NO_CONTAINER = re.compile(r'container not found|pod does not exist|pods \\?"\S+" not found')
+
+
+class NoContainerError(UnreachableError):
+    """The cluster's answer that the container has not started, or is no more."""
 
 
 class ExecChannel:
-    """The client's own `stream` has no timeout on connecting, and hides why it was refused."""
+    """A command that runs in a container, and the connection to its streams.
+
+    The client's own `stream` has no timeout on connecting, and hides why it was refused.
+    """
 
     def __init__(
         self,
@@ -62,7 +71,10 @@ class ExecChannel:
         except websocket.WebSocketBadStatusException as error:
             body = error.resp_body or b""
             verb = "create" if b"cannot create" in body else "get"
-            raise api.refusal(verb, POD, f"{pod}/exec", error.status_code, body) from None
+            refusal = api.refusal(verb, POD, f"{pod}/exec", error.status_code, body)
+            if _NO_CONTAINER.search(body.decode(errors="replace")):
+                refusal = NoContainerError(str(refusal))
+            raise refusal from None
         except self._errors as error:
             raise self._lost(error) from None
         self._socket.settimeout(timeout)
@@ -116,7 +128,9 @@ def _exit_code(status: dict[str, Any]) -> int:
     for cause in dig(status, "details", "causes") or ():
         if cause.get("reason") == "ExitCode":
             return int(cause["message"])
-    raise TrainctlError(f"the command could not be run in the pod: {status.get('message')}")
+    said = str(status.get("message"))
+    error = NoContainerError if _NO_CONTAINER.search(said) else TrainctlError
+    raise error(f"the command could not be run in the pod: {said}")
 
 
 def attach(channel: ExecChannel, *, tty: bool) -> int:

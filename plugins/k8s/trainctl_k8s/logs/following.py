@@ -20,7 +20,7 @@ _MOST_FAILING = 4
 
 
 class FollowedLogs:
-    """A `LogReader`."""
+    """A `LogReader` that streams the logs of a live job's pods."""
 
     def __init__(self, job: Handle, nodes: Sequence[int] | None) -> None:
         self._job = job

@@ -56,7 +56,7 @@ def last_lines(job: Handle, lost: Set[int]) -> tuple[int, bytes] | None:
 
 
 class PodLog:
-    """Several threads may `read` at once; the lines collect for `take`."""
+    """The log of one pod. Several threads may `read` at once; lines collect for `take`."""
 
     def __init__(self, api: Api, pod: Pod) -> None:
         self.pod = pod

@@ -21,7 +21,7 @@ _NEVER_STARTED = ("image", "unschedulable")
 
 
 class LogsSoFar:
-    """A `LogReader`. It gathers the logs in a folder, so that their size is no concern."""
+    """A `LogReader` of what has been written. It uses a folder, so size is no concern."""
 
     def __init__(self, job: Handle, nodes: Sequence[int] | None) -> None:
         self._job = job

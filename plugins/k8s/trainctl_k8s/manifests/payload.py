@@ -20,7 +20,7 @@ _LONGEST_PLAIN_PLAN = 128 * 1024
 
 
 class Payload:
-    """Decides where the code goes: into the ConfigMap if it fits, else to `workdir_claim`."""
+    """The files that a job needs. Code goes in a ConfigMap if it fits, else to the claim."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan

@@ -19,6 +19,8 @@ FAMILY = "kubernetes"
 
 @attrs.frozen(kw_only=True)
 class KubernetesPiece(Piece):
+    """A piece that the Kubernetes schedulers understand."""
+
     family: ClassVar[str] = FAMILY
 
 
@@ -134,7 +136,7 @@ class Metadata(KubernetesPiece):
 
 @attrs.frozen(kw_only=True)
 class HostAccess(KubernetesPiece):
-    """What the job's container may do beyond the default. Several add up.
+    """Rights of the job's container beyond the default. Several add up.
 
     A machine with a `fabric` gets the capability IPC_LOCK without asking.
     """
@@ -164,7 +166,7 @@ class Topology(KubernetesPiece):
 
 @attrs.frozen(kw_only=True)
 class RestartOnFailure(KubernetesPiece):
-    """Give a PyTorchJob `restartPolicy: OnFailure`, which some node-repair agents demand.
+    """A PyTorchJob's `restartPolicy: OnFailure`, which some node-repair agents demand.
 
     A run that has failed for good still ends as failed, and is not run again. Other schedulers
     refuse it.
@@ -173,6 +175,6 @@ class RestartOnFailure(KubernetesPiece):
 
 @attrs.frozen
 class PodPatch(KubernetesPiece):
-    """Anything else: merged into the pod template as the option `pod_patch` is, and before it."""
+    """A patch of the pod template, merged as the option `pod_patch` is, and before it."""
 
     patch: Mapping[str, Any]

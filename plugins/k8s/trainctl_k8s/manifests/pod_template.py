@@ -30,7 +30,7 @@ _FINALIZE_SECONDS = 120
 
 @attrs.frozen(kw_only=True)
 class Wiring:
-    """How a controller's pods learn their place in the job."""
+    """The names and fields from which a controller's pods learn their place in the job."""
 
     leader: str
     """Node 0's host name."""

@@ -17,6 +17,8 @@ WORK_VOLUME = f"{OWN_PREFIX}work"
 
 @attrs.frozen
 class Storage:
+    """A pod's volumes, and where they are mounted."""
+
     volumes: list[Json]
     mounts: list[Json]
     """Those of the job's container."""

@@ -28,7 +28,7 @@ _TRIES = 3
 
 
 class Mover:
-    """A context manager."""
+    """A data mover's pod, which lives as long as this context manager."""
 
     def __init__(self, api: Api, template: Json, patience: float) -> None:
         self._api = api
@@ -115,17 +115,16 @@ class Mover:
                 wait = self._wait(job, pod)
                 pulling = pod and pod.host and wait.stuck_since is None
                 if waited > (_PULL_SECONDS if pulling else self._patience):
-                    reason = wait.reason.replace("node 0", "its pod", 1)
                     raise TrainctlError(
-                        f"the data mover could not start: {reason}. With the option mover_image "
-                        "it can run on any node, and stuck_timeout sets how long it may wait"
+                        f"the data mover could not start: {wait.reason}. With the option "
+                        "mover_image it can run on any node, and stuck_timeout sets how long it may wait"
                     )
             time.sleep(pause)
             pause = min(pause * 1.2, 2)
 
     def _wait(self, job: Json, pod: Pod | None) -> Wait:
         if pod:
-            return pod_wait(pod, events_of(self._api, pod.item))
+            return pod_wait(pod, events_of(self._api, pod.item), "its pod")
         warnings = latest_warnings(events_of(self._api, job))
         return Wait(warnings[-1]["message"] if warnings else "its Job was given no pod")
 

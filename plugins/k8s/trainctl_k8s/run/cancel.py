@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import re
 import shlex
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 from trainctl import TrainctlError
 from trainctl_k8s.client.api import Api, ApiError
-from trainctl_k8s.client.exec_channel import ExecChannel
+from trainctl_k8s.client.exec_channel import ExecChannel, NoContainerError
 from trainctl_k8s.client.kinds import COMPUTE_DOMAIN, POD
 from trainctl_k8s.manifests import names
 from trainctl_k8s.run.handle import Ending, Handle, owner_reference
@@ -22,7 +21,6 @@ _ROUND_SECONDS = 15
 _KILL_SECONDS = 30
 _MOST_OWNERS = 128
 _AT_ONCE = 16
-_NO_AGENT = re.compile(r'container not found|pod does not exist|pods "\S+" not found')
 _UNTRIED = TrainctlError("there was no time to try")
 
 Errors = dict[str, TrainctlError | None]
@@ -100,7 +98,9 @@ def _error(pod: Pod, errors: Errors) -> TrainctlError | None:
 def _missed(pods: list[Pod], errors: Errors) -> list[Pod]:
     """Those that were not told, unless the cluster has said that no agent runs there."""
     return [
-        pod for pod in pods if (error := _error(pod, errors)) and not _NO_AGENT.search(str(error))
+        pod
+        for pod in pods
+        if (error := _error(pod, errors)) and not isinstance(error, NoContainerError)
     ]
 
 

@@ -21,7 +21,7 @@ _SUCCESSES = ("Complete", "Completed", "Succeeded")
 
 @attrs.frozen(kw_only=True)
 class Controller:
-    """How one kind of job lays out its objects. `{}` in a text stands for the job's name."""
+    """The layout of one kind of job. `{}` in a text stands for the job's name."""
 
     kind: Kind
     pod_selector: str
@@ -81,7 +81,10 @@ class Ending:
 
 
 class Handle:
-    """It outlives one call, and so remembers what a controller may delete before the next."""
+    """A submitted job, as the client sees it.
+
+    It keeps what each pod last showed, since a controller may delete the pod between two polls.
+    """
 
     def __init__(self, api: Api, controller: Controller, address: Address) -> None:
         self.api = api

@@ -75,7 +75,7 @@ def _wait(
     starting = [pod for pod in current if pod.phase == "Pending" and not pod.deleted]
     if len(current) < job.address.nodes and not any(pod.exit for pod in current):
         wait = waiting.missing_pods(job, top, pods)
-        if not starting or not wait.reason.endswith("made"):
+        if not starting or not wait.is_routine:
             return wait
     if starting:
         return waiting.worst_pod(job, starting)

@@ -19,6 +19,8 @@ _NODE_LOST = ("DeletionByTaintManager", "DeletionByPodGC")
 
 @attrs.frozen
 class Pod:
+    """One node's pod, as the API server last showed it."""
+
     item: Json
     node: int
     container: str

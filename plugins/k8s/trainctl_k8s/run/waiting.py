@@ -42,15 +42,21 @@ _ADVICE = {
 
 @attrs.frozen
 class Wait:
+    """The reason for which a job or a pod is not running."""
+
     reason: str
     stuck_since: float | None = None
     """Set unless it waits for nodes or quota, or is making progress."""
     kind: Literal["image", "unschedulable"] = "unschedulable"
-    node: int | None = None
+    pod: Pod | None = None
+    is_routine: bool = False
+    """Any start goes through it, so another reason says more."""
 
     def failure(self) -> Failure:
         message = f"the job could not start: {self.reason}"
-        return Failure(kind=self.kind, message=message, node=self.node, advice=_ADVICE[self.kind])
+        node, host = (self.pod.node, self.pod.host) if self.pod else (None, None)
+        advice = _ADVICE[self.kind]
+        return Failure(kind=self.kind, message=message, node=node, host=host, advice=advice)
 
 
 def suspension(job: Handle, top: Json) -> Wait | None:
@@ -92,11 +98,11 @@ def missing_pods(job: Handle, top: Json, pods: Sequence[Pod]) -> Wait:
     if whole and len(lineage) == 1 and not top.get("status") and not pods:
         reason = f"no controller has taken up the {top['kind']} yet"
         return Wait(reason, epoch(top["metadata"]["creationTimestamp"]) + _LAG_SECONDS)
-    return Wait("waiting for its pods to be made")
+    return Wait("waiting for its pods to be made", is_routine=True)
 
 
-def pod_wait(pod: Pod, events: Sequence[Json]) -> Wait:
-    item, who, warnings = pod.item, f"node {pod.node}", latest_warnings(events)
+def pod_wait(pod: Pod, events: Sequence[Json], called: str | None = None) -> Wait:
+    item, who, warnings = pod.item, called or f"node {pod.node}", latest_warnings(events)
     # A pull may fail for the first time after many minutes, so the pod's age says little.
     failures = [_first_seen(event) for event in events if event.get("reason") == "Failed"]
     placed = dig(item, "status", "startTime") or item["metadata"]["creationTimestamp"]
@@ -109,10 +115,10 @@ def pod_wait(pod: Pod, events: Sequence[Json]) -> Wait:
             return Wait(f"{who} tries again to pull the image {status['image']}: {message}")
         if reason in _PULL_FAILS + _NO_SUCH_IMAGE:
             text = f"{who} cannot pull the image {status['image']}: {message}"
-            return Wait(text, 0 if reason in _NO_SUCH_IMAGE else started, "image", pod.node)
+            return Wait(text, 0 if reason in _NO_SUCH_IMAGE else started, "image", pod)
         if reason in _CANNOT_START and not pod.exit:
             text = f"{who} cannot start the container {status['name']}: {message}"
-            return Wait(text, started, node=pod.node)
+            return Wait(text, started, pod=pod)
     if unplaced := condition(item, "PodScheduled", status="False"):
         message = unplaced.get("message", "")
         if unplaced.get("reason") == "SchedulingGated":
@@ -121,7 +127,7 @@ def pod_wait(pod: Pod, events: Sequence[Json]) -> Wait:
             return Wait(f"{who} is held by the scheduling gate {gates}{said}")
         if "persistentvolumeclaim" in message and "not found" in message:
             since = epoch(item["metadata"]["creationTimestamp"])
-            return Wait(f"{who} lacks a claim: {message}", since, node=pod.node)
+            return Wait(f"{who} lacks a claim: {message}", since, pod=pod)
         return Wait(f"{who} is unschedulable: {message}")
     if warnings:
         latest = warnings[-1]
@@ -129,13 +135,13 @@ def pod_wait(pod: Pod, events: Sequence[Json]) -> Wait:
         message = latest.get("message", "")
         # Our own volumes are made just after the job, so a first try may be too early.
         since = epoch(_first_seen(latest)) + _LAG_SECONDS * (f'"{OWN_PREFIX}' in message)
-        return Wait(f"{who}: {message}", since if stuck else None, node=pod.node)
+        return Wait(f"{who}: {message}", since if stuck else None, pod=pod)
     for status in dig(item, "status", "initContainerStatuses") or ():
         if dig(status, "state", "running") is not None and not status.get("ready"):
             return Wait(f"{who} runs the init container {status['name']}")
     if not pod.host:
-        return Wait("waiting for the scheduler")
-    return Wait("the pods are starting")
+        return Wait("waiting for the scheduler", is_routine=True)
+    return Wait("the pods are starting", is_routine=True)
 
 
 def worst_pod(job: Handle, pods: Sequence[Pod]) -> Wait:
@@ -145,7 +151,7 @@ def worst_pod(job: Handle, pods: Sequence[Pod]) -> Wait:
 
 
 def _urgency(wait: Wait) -> tuple[bool, bool]:
-    return wait.stuck_since is None, not wait.reason.startswith("node")
+    return wait.stuck_since is None, wait.is_routine
 
 
 def events_of(api: Api, item: Json) -> list[Json]:

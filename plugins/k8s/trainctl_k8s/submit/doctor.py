@@ -201,9 +201,9 @@ def _dry_run(api: Api, job: Submission) -> Iterator[Finding]:
         try:
             api.create(kind, body, dry_run=True)
         except ApiError as error:
-            if "exceeded quota" in str(error):
+            if "exceeded quota" in error.said:
                 yield Finding("dry run", "warning", f"the job would wait for quota: {error}")
-            elif not (error.forbidden or (NOT_YET_SEEN in str(error) and job.workload.before)):
+            elif not (error.forbidden or (NOT_YET_SEEN in error.said and job.workload.before)):
                 yield Finding("dry run", "error", str(error))
         else:
             passed.append(kind.name)

@@ -24,7 +24,7 @@ NOT_YET_SEEN = "must be created before"
 
 @attrs.frozen(kw_only=True)
 class Workload:
-    """What a scheduler makes of a pod template."""
+    """The objects that a scheduler makes of a pod template."""
 
     top: Json
     before: tuple[Part, ...] = ()
@@ -35,6 +35,8 @@ class Workload:
 
 @attrs.frozen(kw_only=True)
 class Submission:
+    """The objects of one job, ready to be shown or sent."""
+
     plan: Plan
     kind: Kind
     workload: Workload
@@ -107,7 +109,7 @@ class Submission:
             try:
                 return api.create(self.kind, self.workload.top)
             except ApiError as error:
-                if NOT_YET_SEEN not in str(error):
+                if NOT_YET_SEEN not in error.said:
                     raise
             time.sleep(pause)
         return api.create(self.kind, self.workload.top)
