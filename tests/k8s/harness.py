@@ -10,6 +10,7 @@ from trainctl.testing.harness import TARGET
 
 SCHEDULERS = ("job", "jobset", "trainjob", "pytorchjob")
 BACKENDS = {"job": "k8s", "jobset": "k8s", "trainjob": "kubeflow", "pytorchjob": "kubeflow"}
+TOPS = "trainjobs,pytorchjobs,jobsets,jobs"
 KINDS = (
     "pods,jobs,jobsets,trainjobs,trainingruntimes,pytorchjobs,services,configmaps,secrets,"
     "computedomains,resourceclaimtemplates"

@@ -60,11 +60,26 @@ def test_an_evicted_pod_restarts_the_whole_job(cluster, scheduler):
     harness.sandbox.recipe(nodes=2, run=script)
     run = harness.launch()
     harness.await_files("ready0", "ready1")
+    host = harness.running_pod(run.id, 0)["spec"]["nodeName"]
     harness.preempt(run.id, 0)
     status = run.wait(200)
+    assert [(failure.kind, failure.host) for failure in status.failures] == [("preempted", host)]
+    assert list(status.hosts) == [harness.pods(run.id, n)[-1]["spec"]["nodeName"] for n in (0, 1)]
     assert (status.state, status.attempts) == ("succeeded", 2)
     for rank in (0, 1):  # the evicted pod's lines come from lasting storage
         assert texts(run, rank=rank) == ["attempt 0", "attempt 1"]
+
+
+def test_the_time_limit_goes_on_when_node_0_is_replaced(cluster):
+    harness = cluster(storage=False)  # so only the other node can carry the time on
+    # Each attempt is shorter than the limit, and the two together are longer.
+    first = f'[ "$TRAINCTL_ATTEMPT" != 0 ] || {{ sleep 20; {READY}; {FOREVER}; }}'
+    harness.sandbox.recipe(nodes=2, run=f"{first}; sleep 20", time_limit="35s")
+    run = harness.launch()
+    harness.await_files("ready0", "ready1")
+    harness.preempt(run.id, 0)
+    status = run.wait(200)
+    assert (status.state, status.failure and status.failure.kind) == ("failed", "time_limit")
 
 
 @pytest.mark.parametrize("scheduler", ["jobset", "pytorchjob"])
@@ -216,7 +231,9 @@ def test_running_out_of_memory_is_named(cluster):
     harness = cluster()
     harness.limit_memory(96)
     harness.sandbox.recipe(run=["python3", "-c", "b'x' * 10**9"], requeues=0)
-    assert harness.launch().wait(200).failure.kind == "oom"
+    failure = harness.launch().wait(200).failure
+    assert failure.kind == "oom"
+    assert failure.host in harness.namespace.lab.nodes
 
 
 @pytest.mark.parametrize("scheduler", ["job", "pytorchjob"])

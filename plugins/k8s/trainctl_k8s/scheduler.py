@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
+import functools
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import attrs
 
@@ -29,7 +28,7 @@ from trainctl import (
     UsageError,
 )
 from trainctl_k8s.client.api import Api, ApiError
-from trainctl_k8s.client.kinds import CONFIG_MAP, SECRET, Json, dig
+from trainctl_k8s.client.kinds import CONFIG_MAP, SECRET, Json
 from trainctl_k8s.manifests import devices, names
 from trainctl_k8s.manifests.merge import merged
 from trainctl_k8s.manifests.mover_job import mover_template
@@ -38,9 +37,13 @@ from trainctl_k8s.manifests.payload import Payload
 from trainctl_k8s.manifests.pieces import FAMILY, RestartOnFailure
 from trainctl_k8s.manifests.placement import queue_labels, topology_annotations
 from trainctl_k8s.manifests.pod_template import Wiring, artifacts_dir, given_metadata, pod_template
-from trainctl_k8s.run.handle import Address, Controller, Handle
+from trainctl_k8s.run.address import Address, described_run, run_annotation, run_annotation_on
+from trainctl_k8s.run.handle import Controller, Handle
 from trainctl_k8s.submit.discovery import discover
 from trainctl_k8s.submit.submission import Submission, Workload
+
+if TYPE_CHECKING:
+    from trainctl_k8s.mover.stored_runs import StoredRuns
 
 
 class KubernetesScheduler(Scheduler):
@@ -86,15 +89,16 @@ class KubernetesScheduler(Scheduler):
             )
         name, payload = names.job_name(plan), Payload(plan)
         wiring = self.wiring(plan, name)
-        template = pod_template(plan, wiring, payload.blobs_dir)
+        template = pod_template(plan, wiring, payload)
         workload = self.workload(plan, self._metadata(plan), template)
         workload = attrs.evolve(workload, before=(*devices.claim_objects(plan), *workload.before))
         reader = mover_template(plan, template, plan.output_dir) if plan.output_lasts else None
-        address = _address(plan, wiring, workload, reader)
-        found = json.dumps({"info": plan.info.to_json(), "ref": attrs.asdict(address)})
-        top = merged(workload.top, {"metadata": {"annotations": {names.RUN_ANNOTATION: found}}})
+        address = _address(plan, wiring, workload, payload, reader)
+        annotations = run_annotation(plan.info, address)
+        top = merged(workload.top, {"metadata": {"annotations": annotations}})
         submission = Submission(
             plan=plan,
+            ref=attrs.asdict(address),
             kind=self.controller.kind,
             workload=attrs.evolve(workload, top=top),
             template=template,
@@ -106,7 +110,7 @@ class KubernetesScheduler(Scheduler):
         warnings += _storage_warnings(plan, submission, lasts=reader is not None)
         return Request(
             text=submission.text(),
-            ref=attrs.asdict(address),
+            ref=submission.ref,
             data=submission,
             warnings=tuple(warnings),
         )
@@ -118,22 +122,34 @@ class KubernetesScheduler(Scheduler):
         return request.ref
 
     def observe(self, ref: Ref) -> Observation:
-        from trainctl_k8s.run.observe import observe
+        from trainctl_k8s.run.observe import assess
 
-        return observe(self._handle(ref))
+        job = self._handle(ref)
+        return self._stored.completed(job, assess(job))
+
+    def tend(self, ref: Ref) -> None:
+        from trainctl_k8s.run.tend import tend
+
+        tend(self._handle(ref))
 
     def logs(self, ref: Ref, nodes: Sequence[int] | None, *, follow: bool) -> LogReader:
         from trainctl_k8s.logs.following import FollowedLogs
         from trainctl_k8s.logs.so_far import LogsSoFar
+        from trainctl_k8s.run.observe import assess
 
-        if follow and self.observe(ref).state != "ended":
-            return FollowedLogs(self._handle(ref), nodes)
-        return LogsSoFar(self._handle(ref), nodes)
+        job = self._handle(ref)
+        if follow and assess(job).seen.state != "ended":
+            return FollowedLogs(job, nodes)
+        return LogsSoFar(job, nodes)
 
     def cancel(self, ref: Ref, *, force: bool) -> None:
         from trainctl_k8s.run.cancel import cancel
 
-        cancel(self._handle(ref), force=force)
+        job = self._handle(ref)
+        top = job.top()
+        is_stored = cancel(job, top, force=force)
+        if not is_stored and (description := run_annotation_on(top)):
+            self._stored.mark_cancelled(job, description)
 
     def exec(self, ref: Ref, node: int, command: Sequence[str], *, tty: bool) -> int:
         from trainctl_k8s.client.exec_channel import ExecChannel, attach
@@ -160,6 +176,22 @@ class KubernetesScheduler(Scheduler):
         return examine(self.api(plan.options), self.controller, self.render(plan).data)
 
     def find(self, options: Options) -> Iterator[tuple[RunInfo, Ref]]:
+        return ((info, attrs.asdict(address)) for info, address in self._present(options))
+
+    def find_stored(self, options: Options, prefix: str) -> Iterator[tuple[RunInfo, Ref]]:
+        from trainctl_k8s.mover.finding import find_forgotten
+
+        own = options.of(KubernetesOptions)
+        found = find_forgotten(self.api(options), own, prefix, self._present(options))
+        return ((info, attrs.asdict(address)) for info, address in found)
+
+    @functools.cached_property
+    def _stored(self) -> StoredRuns:
+        from trainctl_k8s.mover.stored_runs import StoredRuns
+
+        return StoredRuns()
+
+    def _present(self, options: Options) -> Iterator[tuple[RunInfo, Address]]:
         api, label = self.api(options), f"{names.SCHEDULER_LABEL}={self.name}"
         try:
             items = api.items(self.controller.kind, metadata_only=True, labelSelector=label)
@@ -167,16 +199,9 @@ class KubernetesScheduler(Scheduler):
             if error.status == 404:  # with no CRD there are no such jobs
                 return
             raise
-        here = {
-            "context": api.connection.context,
-            "server": api.connection.server,
-            "namespace": api.namespace,
-        }
         for item in items:
-            with contextlib.suppress(TypeError, ValueError, KeyError):
-                found = json.loads(dig(item, "metadata", "annotations", names.RUN_ANNOTATION))
-                ref = {**found["ref"], **here, "name": item["metadata"]["name"]}
-                yield RunInfo.from_json(found["info"]), attrs.asdict(Address.of(ref))
+            if run := described_run(api, run_annotation_on(item), name=item["metadata"]["name"]):
+                yield run
 
     def _metadata(self, plan: Plan) -> Json:
         labels, annotations = given_metadata(plan, "job")
@@ -204,7 +229,9 @@ class KubernetesScheduler(Scheduler):
         return self._handles[address.name]
 
 
-def _address(plan: Plan, wiring: Wiring, workload: Workload, reader: Json | None) -> Address:
+def _address(
+    plan: Plan, wiring: Wiring, workload: Workload, payload: Payload, reader: Json | None
+) -> Address:
     name, options = names.job_name(plan), plan.options.of(KubernetesOptions)
     parts = [(kind, body["metadata"]["name"]) for kind, body in (*workload.before, *workload.after)]
     return Address(
@@ -220,10 +247,15 @@ def _address(plan: Plan, wiring: Wiring, workload: Workload, reader: Json | None
         start_timeout=plan.job.start_timeout,
         parts=[
             [kind.api_version, kind.name, kind.plural, part]
-            for kind, part in (*parts, (SECRET, name), (CONFIG_MAP, name))
+            for kind, part in (
+                *parts,
+                (SECRET, name),
+                *((CONFIG_MAP, one) for one in payload.config_map_names),
+            )
         ],
         artifacts=artifacts_dir(plan) if reader else None,
         mover=reader,
+        index=names.RUN_INDEX if reader and options.workdir_claim else None,
     )
 
 

@@ -203,15 +203,23 @@ def test_large_code_needs_a_claim(sandbox):
     (sandbox.project / "table.bin").write_bytes(os.urandom(1 << 20))
     with pytest.raises(UsageError, match="option workdir_claim"):
         request_for(code=".")
-    objects = rendered("job", {"workdir_claim": "nfs"}, code=".")
-    assert list(objects["ConfigMap"]["binaryData"]) == ["agent.pyz"]
+    files = dict(request_for("job", {"workdir_claim": "nfs"}, code=".").data.owned({}))[CONFIG_MAP]
+    assert list(files["binaryData"]) == ["agent.pyz"]
 
 
 def test_the_agent_leaves_the_room_for_code_that_the_manual_promises(sandbox):
     (sandbox.project / "table.bin").write_bytes(os.urandom(700 << 10))
-    files = dict(request_for("pytorchjob", code=".").data.owned({}))[CONFIG_MAP]
-    contents = [*map(base64.b64decode, files["binaryData"].values()), *files["data"].values()]
-    assert 700 << 10 < sum(map(len, contents)) < 1 << 20
+    owned = request_for("pytorchjob", code=".").data.owned({})
+    sizes = [
+        sum(
+            map(
+                len, [*map(base64.b64decode, files["binaryData"].values()), *files["data"].values()]
+            )
+        )
+        for kind, files in owned
+        if kind == CONFIG_MAP
+    ]
+    assert 700 << 10 < max(sizes) < 1 << 20
 
 
 def test_an_output_folder_on_no_volume_draws_a_warning():

@@ -17,6 +17,7 @@ class Job:
         self.now, self.silent, self.killed = 0.0, silent, set()
         self.address = SimpleNamespace(parts=(), nodes=nodes)
         self.api = SimpleNamespace(namespace="n", delete=lambda *_, **__: None)
+        self.success, self.failed_verdicts = None, {}
         self._lock = threading.Lock()
         clock = SimpleNamespace(monotonic=lambda: self.now, sleep=self.spend)
         monkeypatch.setattr(cancel, "time", clock)
@@ -33,7 +34,10 @@ class Job:
         items = [{"metadata": one, "spec": {"nodeName": "host"}} for one in metadata]
         return [Pod(item, node, "node") for item, node in zip(items, nodes, strict=True)]
 
-    def announce(self, ending):
+    def last_hosts(self):
+        return None
+
+    def announce(self, ending, top):
         pass
 
     def remove(self, ending, all_owned):
@@ -50,25 +54,25 @@ class Job:
 
 def test_force_is_content_when_node_0_has_told_those_that_it_had_no_time_for(monkeypatch):
     job = Job(monkeypatch, 2048, silent=[])
-    cancel.cancel(job, force=True)
+    cancel.cancel(job, None, force=True)
     assert (job.pods(), job.now < 20) == ([], True)
 
 
 def test_force_counts_and_names_only_the_pods_that_remain(monkeypatch):
     job = Job(monkeypatch, 2048, silent=[1500])
     with pytest.raises(TrainctlError, match=r"but 1 of its pods .* For p1500 on host: timed out"):
-        cancel.cancel(job, force=True)
+        cancel.cancel(job, None, force=True)
 
 
 def test_force_reaches_a_pod_behind_more_silent_ones_than_a_round_has_time_for(monkeypatch):
     job = Job(monkeypatch, 46, silent=range(45))
     with pytest.raises(TrainctlError, match="but 45 of its pods"):
-        cancel.cancel(job, force=True)
+        cancel.cancel(job, None, force=True)
     assert job.killed == {45}
 
 
 def test_the_wait_does_not_grow_with_the_pods_when_none_can_be_entered(monkeypatch):
     job = Job(monkeypatch, 2048, silent=range(2048))
     with pytest.raises(TrainctlError, match="but 2048 of its pods"):
-        cancel.cancel(job, force=True)
+        cancel.cancel(job, None, force=True)
     assert job.removed_at < 30 and job.now < 100

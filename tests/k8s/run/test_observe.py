@@ -10,8 +10,10 @@ from trainctl import Failure, RunInfo
 from trainctl.registry import Registry
 from trainctl.runs.result import status_of
 from trainctl_k8s.run import cancel
-from trainctl_k8s.run.handle import Address, Ending, Handle
-from trainctl_k8s.run.observe import observe
+from trainctl_k8s.run.address import Address
+from trainctl_k8s.run.handle import Ending, Handle
+from trainctl_k8s.run.observe import assess
+from trainctl_k8s.run.tend import tend
 
 pytestmark = pytest.mark.usefixtures("sandbox")
 
@@ -98,6 +100,13 @@ def placed(item, age):
     return {**item, "status": {**item["status"], "startTime": ago(age)}}
 
 
+def observe(job):
+    """As a command of the run's owner does."""
+    if assess(job).seen.needs_tending:
+        tend(job)
+    return assess(job).seen
+
+
 def result(job):
     info = {"name": "n", "backend": "k8s", "scheduler": "job", "target": None, "output_dir": "/o"}
     return status_of(RunInfo(id="r", nodes=2, created=0, **info), observe(job))
@@ -150,7 +159,7 @@ def test_a_job_that_fails_in_the_middle_of_its_cancel_is_cancelled_to_others(mon
         states.append(result(handle(cluster)).state)
 
     monkeypatch.setattr(cancel, "_tell", tell)
-    cancel.cancel(handle(cluster), force=force)
+    cancel.cancel(handle(cluster), cluster.top, force=force)
     assert [*states, result(handle(cluster)).state] == ["cancelled", "cancelled"]
 
 
@@ -162,7 +171,7 @@ def test_force_tells_a_new_pod_that_has_the_name_of_one_that_it_told(monkeypatch
         cluster.lists["pods"] = [pod(0, uid="new")]
 
     monkeypatch.setattr(cancel, "_tell", tell)
-    cancel.cancel(handle(cluster), force=True)
+    cancel.cancel(handle(cluster), cluster.top, force=True)
     assert told == ["old", "new"]
 
 
@@ -252,3 +261,33 @@ def test_a_job_that_was_deleted_unseen_has_no_made_up_result():
     cluster.top = None
     seen = observe(handle(cluster))
     assert (seen.state, seen.cancelled, seen.events, seen.failure) == ("ended", False, [], None)
+
+
+@pytest.mark.parametrize(("kind", "stands"), [("exit", True), ("preempted", False)])
+def test_of_a_deleted_jobs_verdicts_only_those_stand_that_came_before(kind, stands):
+    cluster = Cluster([pod(0, deletionTimestamp=ago(-100))])
+    cluster.top, job = None, handle(cluster)
+    assert observe(job).state == "running"
+    cluster.lists["pods"] = [exited(0, 125, verdict(0, kind))]
+    seen = observe(job)
+    assert (seen.forgotten, seen.cancelled, seen.hosts) == (True, False, None)
+    assert bool(seen.events) == stands
+
+
+@pytest.mark.parametrize(
+    "pods", [[exited(0, 1, age=300), pod(1)], [placed(waiting(0, "ErrImagePull"), 200), pod(1)]]
+)
+def test_looking_at_a_hopeless_job_changes_nothing(pods):
+    cluster = Cluster(pods)
+    seen = assess(handle(cluster)).seen
+    assert (seen.needs_tending, cluster.changes, cluster.last_event) == (True, [], None)
+    assert seen.hosts == ["host-0", "host-1"]
+
+
+def test_a_pod_that_has_gone_still_names_its_host():
+    cluster = Cluster([pod(0), pod(1)])
+    job = handle(cluster)
+    observe(job)
+    cluster.lists["pods"] = [exited(0, 125, verdict(0, "node_lost"))]
+    cluster.top["status"]["conditions"] = [{"type": "Failed", "status": "True"}]
+    assert observe(job).hosts == ["host-0", "host-1"]

@@ -85,6 +85,33 @@ def read(path: str, offset: int, size: int) -> bytes:
         return file.read(size)
 
 
+def gather(folder: str, prefix: str, suffix: str) -> bytes:
+    """The text files of these names, with NULs between. Only a missing folder reads as empty."""
+    try:
+        names = sorted(os.listdir(folder))
+    except FileNotFoundError:
+        return b""
+    wanted = (name for name in names if name.startswith(prefix) and name.endswith(suffix))
+    return b"\0".join(read(os.path.join(folder, name), 0, -1) for name in wanted)
+
+
+def add(path: str, text: str) -> None:
+    """Write a small file, unless it exists."""
+    if not os.path.exists(path):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "w") as file:
+            file.write(text)
+
+
+def share(folder: str) -> None:
+    """Make a folder to which all users of the claim can add."""
+    usual = os.umask(0)
+    try:
+        os.makedirs(folder, exist_ok=True)
+    finally:
+        os.umask(usual)
+
+
 def answer(fields: dict[str, Any], data: bytes = b"") -> None:
     sys.stdout.buffer.write(json.dumps({**fields, "bytes": len(data)}).encode() + b"\n" + data)
     sys.stdout.buffer.flush()
@@ -94,7 +121,7 @@ def serve() -> None:
     threading.Thread(target=keep_beating, daemon=True).start()
     for ending in (signal.SIGALRM, signal.SIGTERM):
         signal.signal(ending, lambda *_: sys.exit(1))
-    calls: dict[str, Any] = {"missing": missing, "put": put, "logs": logs, "read": read}
+    calls: dict[str, Any] = {f.__name__: f for f in (missing, put, logs, read, gather, add, share)}
     signal.alarm(SILENT_CLIENT_SECONDS)
     for line in sys.stdin.buffer:
         signal.alarm(SILENT_CLIENT_SECONDS)

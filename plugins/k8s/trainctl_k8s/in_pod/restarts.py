@@ -7,21 +7,29 @@ from __future__ import annotations
 
 import contextlib
 import glob
-import json
 import os
 import sys
 
+ASKS_FOR_REQUEUE = ("preempted", "node_lost")
+LONGEST_MESSAGE = 4000
 
-def final_verdict(work: str) -> bytes | None:
-    """The failure with which an earlier container of this pod ended the run for good."""
-    for path in glob.glob(os.path.join(work, "spool", "*.events")):
-        with open(path, "rb") as file:
-            for line in file:
-                with contextlib.suppress(ValueError):
-                    event = json.loads(line.partition(b"[event] ")[2])
-                    if event["type"] == "verdict" and not event["requeue"]:
-                        return line
+
+def earlier_outcome(path: str) -> str | None:
+    """The word that the agent of an earlier container of this pod left, unless it was killed."""
+    with contextlib.suppress(FileNotFoundError), open(path) as file:
+        return file.read().strip() or None
     return None
+
+
+def last_words(work: str) -> bytes:
+    """The end of that agent's events. Kubernetes keeps only the latest container's message."""
+    lines: list[bytes] = []
+    for path in sorted(glob.glob(os.path.join(work, "spool", "*.events")))[-1:]:
+        with open(path, "rb") as file:
+            lines = file.readlines()[-5:]
+    while len(lines) > 1 and sum(map(len, lines)) > LONGEST_MESSAGE:
+        del lines[0]
+    return b"".join(lines)
 
 
 def count_start(folder: str, node: str) -> int:
@@ -40,14 +48,18 @@ def main(folder: str, requeues: str, *agent: str) -> int:
         return agent[agent.index(flag) + 1]
 
     starts = count_start(folder, argument("--node"))
-    ending = final_verdict(argument("--work"))
-    if not ending and starts <= int(requeues):
+    outcome = earlier_outcome(argument("--outcome-file"))
+    if outcome and outcome not in ASKS_FOR_REQUEUE:
+        message = last_words(argument("--work"))
+    elif starts > int(requeues):
+        times = int(requeues) + 1
+        message = f"this node was lost {times} times, and requeues is {requeues}".encode()
+    else:
         python = [sys.executable, "-I", "-S", "-X", "utf8"]
         os.execv(sys.executable, [*python, *agent, "--requeue", str(starts)])
-    spent = f"this node was lost {int(requeues) + 1} times, and requeues is {requeues}"
     with open(argument("--verdict-file"), "wb") as file:
-        file.write(ending or spent.encode())
-    return 125
+        file.write(message)
+    return 0 if outcome == "succeeded" else 125
 
 
 if __name__ == "__main__":

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from trainctl import Event, TrainctlError, UnreachableError, parse_events
 from trainctl_k8s.client.kinds import POD, dig
-from trainctl_k8s.logs.pod_log import STAMP_LENGTH, PodLog, last_lines, note_line, own_line, stamp
+from trainctl_k8s.logs.pod_log import STAMP_LENGTH, PodLog, last_lines, note_line, own_line
+from trainctl_k8s.run.agent_events import stamp
 from trainctl_k8s.run.handle import Handle
 from trainctl_k8s.run.pod_state import Pod
 

@@ -7,7 +7,6 @@ container. The time finds the place after a reconnection, and the number shows w
 from __future__ import annotations
 
 import contextlib
-import json
 import re
 import threading
 import time
@@ -15,6 +14,7 @@ from collections.abc import Iterator, Set
 
 from trainctl_k8s.client.api import Api, ApiError
 from trainctl_k8s.client.kinds import POD, dig
+from trainctl_k8s.run.agent_events import event_line, stamp
 from trainctl_k8s.run.handle import Handle
 from trainctl_k8s.run.pod_state import Pod
 
@@ -24,15 +24,8 @@ _LINE = re.compile(rb"(\d{4}-\S+) (?:(\d+) (?=\d{4}-\S{19} ))?(.*)", re.DOTALL)
 _VERDICT = re.compile(rb'.{%d} \[event\] .*"type": ?"verdict"' % STAMP_LENGTH)
 
 
-def stamp(now: float) -> bytes:
-    whole = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(now))
-    return f"{whole}.{int(now % 1 * 1000):03d}Z".encode()
-
-
 def note_line(text: str) -> bytes:
-    now = time.time()
-    event = {"v": 1, "type": "note", "time": now, "node": 0, "attempt": 0, "requeues": 0}
-    return b"%s [event] %s\n" % (stamp(now), json.dumps({**event, "text": text}).encode())
+    return event_line("note", time.time(), text=text)
 
 
 def own_line(when: bytes, node: int, text: str) -> bytes:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from trainctl import AGENT_PYTHON_FLAGS, Plan
 from trainctl_k8s.client.kinds import JOB, Json, dig, pruned
 from trainctl_k8s.manifests import names
-from trainctl_k8s.manifests.merge import merged
+from trainctl_k8s.manifests.merge import merged, plain
 from trainctl_k8s.manifests.options import KubernetesOptions
 from trainctl_k8s.manifests.payload import pod_program
-from trainctl_k8s.manifests.pod_template import ISTIO, given_metadata, literal
+from trainctl_k8s.manifests.pod_patch import patched
+from trainctl_k8s.manifests.pod_template import ISTIO, given_metadata, literal, maps_of
 from trainctl_k8s.manifests.volumes import WORK_VOLUME
 
 MOVER_CONTAINER = "mover"
@@ -26,11 +27,62 @@ def mount_of(template: Json, path: str) -> Json | None:
 
 def mover_template(plan: Plan, template: Json, path: str) -> Json | None:
     """A pod with the job's identity that sees `path` as the job does, and holds no device."""
-    spec, image = template["spec"], plan.options.of(KubernetesOptions).mover_image
-    mount, job = mount_of(template, path), spec["containers"][0]
-    volume = next((v for v in spec["volumes"] if mount and v["name"] == mount["name"]), None)
+    spec = _mover_spec(template, plan.options.of(KubernetesOptions).mover_image, path)
+    return spec and {"metadata": _mover_metadata(plan), "spec": spec}
+
+
+def claim_mover_template(options: KubernetesOptions) -> Json:
+    """One that sees `workdir_claim`, made from the options alone, with their `mover_image`."""
+    mount = {"name": "claim", "mountPath": names.SHARED_DIR}
+    container = {
+        "name": names.CONTAINER,
+        "image": options.mover_image,
+        "imagePullPolicy": options.image_pull_policy,
+        "command": [],
+        "env": [],
+        "volumeMounts": [mount],
+    }
+    job = {
+        "serviceAccountName": options.service_account,
+        "imagePullSecrets": [{"name": name} for name in options.image_pull_secrets],
+        "nodeSelector": dict(options.node_selector),
+        "tolerations": maps_of(options.tolerations, "tolerations"),
+        "containers": [container],
+        "restartPolicy": "Never",
+        "volumes": [
+            {"name": "claim", "persistentVolumeClaim": {"claimName": options.workdir_claim}}
+        ],
+    }
+    template = patched({"metadata": {}, "spec": job}, plain(options.pod_patch or {}))
+    metadata = {"labels": ISTIO, "annotations": {**ISTIO, **options.annotations}}
+    return {
+        "metadata": metadata,
+        "spec": _mover_spec(template, options.mover_image, names.SHARED_DIR),
+    }
+
+
+def claim_at(template: Json, path: str) -> str | None:
+    """The claim on which a pod has this path."""
+    name: str | None = dig(_volume_at(template, path), "persistentVolumeClaim", "claimName")
+    return name
+
+
+def _volume_at(template: Json, path: str) -> Json | None:
+    mount = mount_of(template, path)
+    return next(
+        (v for v in template["spec"]["volumes"] if mount and v["name"] == mount["name"]), None
+    )
+
+
+def _mover_spec(template: Json, image: str | None, path: str) -> Json | None:
+    spec, volume = template["spec"], _volume_at(template, path)
     if not volume or "emptyDir" in volume:
         return None
+    job = spec["containers"][0]
+    # The index of runs is on `workdir_claim`, wherever the output folder is.
+    found = (mount_of(template, at) for at in (path, names.SHARED_DIR))
+    mounts = {mount["mountPath"]: mount for mount in found if mount}
+    used = {mount["name"] for mount in mounts.values()}
     security = merged(
         job.get("securityContext"), {"privileged": None, "capabilities": {"add": None}}
     )
@@ -43,7 +95,7 @@ def mover_template(plan: Plan, template: Json, path: str) -> Json | None:
             "limits": {"cpu": "2", "memory": "1Gi"},
         },
         "securityContext": pruned(security),
-        "volumeMounts": [mount, {"name": WORK_VOLUME, "mountPath": names.WORK_DIR}],
+        "volumeMounts": [*mounts.values(), {"name": WORK_VOLUME, "mountPath": names.WORK_DIR}],
     }
     own = {
         **{field: spec.get(field) for field in _KEPT},
@@ -51,9 +103,12 @@ def mover_template(plan: Plan, template: Json, path: str) -> Json | None:
         "terminationGracePeriodSeconds": 5,
         "affinity": _near_the_job(spec, must=not image or "hostPath" in volume),
         "containers": [pruned(container)],
-        "volumes": [volume, {"name": WORK_VOLUME, "emptyDir": {}}],
+        "volumes": [
+            *(v for v in spec["volumes"] if v["name"] in used),
+            {"name": WORK_VOLUME, "emptyDir": {}},
+        ],
     }
-    return {"metadata": _mover_metadata(plan), "spec": pruned(own)}
+    return pruned(own)
 
 
 def _mover_metadata(plan: Plan) -> Json:

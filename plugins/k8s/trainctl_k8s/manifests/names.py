@@ -20,8 +20,10 @@ SECRETS_DIR = "/trainctl/secrets"
 WORK_DIR = "/trainctl/work"
 SHARED_DIR = "/trainctl/shared"
 SHARED_BLOBS = f"{SHARED_DIR}/.trainctl/blobs"
+RUN_INDEX = f"{SHARED_DIR}/.trainctl/runs"
 AGENT = f"{JOB_DIR}/agent.pyz"
 STOP_FILE = f"{WORK_DIR}/stop"
+OUTCOME_FILE = f"{WORK_DIR}/outcome"
 VERDICT_FILE = "/dev/termination-log"
 
 # JobSet adds "-node-0-16383" and six random characters, and the whole must fit in 63.

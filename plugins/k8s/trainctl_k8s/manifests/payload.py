@@ -1,21 +1,24 @@
-"""What travels with a job: a ConfigMap of the plan, the agent and small code; and a Secret."""
+"""What travels with a job: ConfigMaps of the plan, the agent and small code; and a Secret."""
 
 from __future__ import annotations
 
 import base64
 import gzip
+import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from trainctl import Blob, Plan, UsageError
+from trainctl import Blob, Plan, Ref, UsageError
 from trainctl_k8s.client.kinds import CONFIG_MAP, SECRET, Json
 from trainctl_k8s.manifests import names
 from trainctl_k8s.manifests.options import KubernetesOptions
 
 PLAN_KEY = "plan.json"
+REF_KEY = "ref.json"
 RESTARTS_KEY = "restarts.py"
 
-_CAPACITY = 1000 * 1024  # of 1 MiB
+_AGENT_KEY = Path(names.AGENT).name
+_CAPACITY = 1000 * 1024  # of 1 MiB; the rest is for the ref and restarts.py
 _LONGEST_PLAIN_PLAN = 128 * 1024
 
 
@@ -27,7 +30,7 @@ class Payload:
         text = plan.to_json().encode()
         self._zipped = len(text) > _LONGEST_PLAIN_PLAN
         self._plan_file = gzip.compress(text, mtime=0) if self._zipped else text
-        room = _CAPACITY - len(self._plan_file) - plan.agent.size
+        room = _CAPACITY - len(self._plan_file)
         if room < 0:
             raise UsageError(
                 "the recipe's scripts and variables are too large for a ConfigMap; "
@@ -43,24 +46,44 @@ class Payload:
             )
         self.staged: list[Blob] = packs if size > room else []
         self._inline = [] if self.staged else packs
+        name = names.job_name(plan)
+        # Each further object is one more request before any pod can start.
+        fits = plan.agent.size + sum(blob.size for blob in self._inline) <= room
+        self.config_map_names = [name] if fits else [f"{name}-agent", name]
+        """The first holds the agent, and the last all the rest."""
 
     @property
     def blobs_dir(self) -> str:
         return names.SHARED_BLOBS if self.staged else names.JOB_DIR
 
-    def config_map(self, *, counts_starts: bool, filled: bool) -> Json:
-        """Unless `filled`, the archives are named but empty."""
-        blobs = {Path(names.AGENT).name: self._plan.agent, **{b.digest: b for b in self._inline}}
-        binary = {key: _encoded(b.path.read_bytes()) if filled else "" for key, b in blobs.items()}
-        text = {}
+    @property
+    def volume_source(self) -> Json:
+        sources = [{"configMap": {"name": name}} for name in self.config_map_names]
+        return sources[0] if len(sources) == 1 else {"projected": {"sources": sources}}
+
+    def config_maps(self, ref: Ref, *, counts_starts: bool, filled: bool) -> list[Json]:
+        """Unless `filled`, the code is named but empty, and the agent is one that only fails."""
+        maps = [
+            CONFIG_MAP.new(
+                {**names.metadata(self._plan), "name": name}, immutable=True, data={}, binaryData={}
+            )
+            for name in self.config_map_names
+        ]
+        if filled:
+            maps[0]["binaryData"][_AGENT_KEY] = _encoded(self._plan.agent.path.read_bytes())
+        else:
+            maps[0]["data"][_AGENT_KEY] = pod_program("for_reading.py")
+        text, binary = maps[-1]["data"], maps[-1]["binaryData"]
+        for blob in self._inline:
+            binary[blob.digest] = _encoded(blob.path.read_bytes()) if filled else ""
         if self._zipped:
             binary[PLAN_KEY] = _encoded(self._plan_file)
         else:
             text[PLAN_KEY] = self._plan_file.decode()
+        text[REF_KEY] = json.dumps(ref)
         if counts_starts:
             text[RESTARTS_KEY] = pod_program(RESTARTS_KEY)
-        metadata = names.metadata(self._plan)
-        return CONFIG_MAP.new(metadata, immutable=True, data=text, binaryData=binary)
+        return maps
 
 
 def secret(plan: Plan, values: Mapping[str, str] | None) -> Json:

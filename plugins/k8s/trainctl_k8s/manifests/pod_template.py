@@ -8,12 +8,12 @@ from typing import Any
 
 import attrs
 
-from trainctl import AGENT_PYTHON_FLAGS, Plan, UsageError
+from trainctl import AGENT_PYTHON_FLAGS, Plan, RunFolder, UsageError
 from trainctl_k8s.client.kinds import Json, dig, pruned
 from trainctl_k8s.manifests import devices, names, pieces
 from trainctl_k8s.manifests.merge import merged, plain
 from trainctl_k8s.manifests.options import KubernetesOptions
-from trainctl_k8s.manifests.payload import PLAN_KEY, RESTARTS_KEY
+from trainctl_k8s.manifests.payload import PLAN_KEY, REF_KEY, RESTARTS_KEY, Payload
 from trainctl_k8s.manifests.placement import topology_annotations
 from trainctl_k8s.manifests.pod_patch import patched
 from trainctl_k8s.manifests.volumes import OWN_PREFIX, Storage, storage
@@ -42,11 +42,11 @@ class Wiring:
     """The controller replaces single pods, so the survivors wait for the new one."""
 
 
-def pod_template(plan: Plan, wiring: Wiring, blobs_dir: str) -> Json:
+def pod_template(plan: Plan, wiring: Wiring, payload: Payload) -> Json:
     if not plan.job.image:
         raise UsageError("a job on Kubernetes needs an image; set `image`, or pass --image")
     options = plan.options.of(KubernetesOptions)
-    access, store = plan.pieces_of(pieces.HostAccess), storage(plan)
+    access, store = plan.pieces_of(pieces.HostAccess), storage(plan, payload.volume_source)
     host_network = options.host_network or any(piece.network for piece in access)
     capabilities = [name for piece in access for name in piece.capabilities]
     if plan.machine.fabric:
@@ -55,7 +55,7 @@ def pod_template(plan: Plan, wiring: Wiring, blobs_dir: str) -> Json:
         "name": names.CONTAINER,
         "image": plan.job.image,
         "imagePullPolicy": options.image_pull_policy,
-        "command": _command(plan, wiring, blobs_dir),
+        "command": _command(plan, wiring, payload.blobs_dir),
         "env": _environment(plan, wiring),
         "resources": devices.resources(plan),
         "securityContext": _security(any(piece.privileged for piece in access), capabilities),
@@ -122,11 +122,15 @@ def _command(plan: Plan, wiring: Wiring, blobs_dir: str) -> list[str]:
         *("--secrets", names.SECRETS_DIR, "--work", names.WORK_DIR),
         *("--node", "$(TRAINCTL_NODE_RANK)", "--leader", wiring.leader),
         *("--stop-file", names.STOP_FILE, "--verdict-file", names.VERDICT_FILE, "--mirror"),
+        *("--host", "$(TRAINCTL_NODE_NAME)", "--ref", f"{names.JOB_DIR}/{REF_KEY}"),
         *["--rejoin"] * (wiring.rejoin and plan.job.requeues > 0),
     ]
+    if plan.options["workdir_claim"]:
+        agent += ["--index", names.RUN_INDEX]
     if wiring.requeue_field:
         agent += ["--requeue", "$(TRAINCTL_REQUEUE)"]
     else:
+        agent += ["--outcome-file", names.OUTCOME_FILE]
         home = artifacts_dir(plan) if plan.output_lasts else names.WORK_DIR
         marks = literal(f"{home}/starts")
         agent = [f"{names.JOB_DIR}/{RESTARTS_KEY}", marks, str(plan.job.requeues), *agent]
@@ -135,11 +139,15 @@ def _command(plan: Plan, wiring: Wiring, blobs_dir: str) -> list[str]:
 
 
 def artifacts_dir(plan: Plan) -> str:
-    return f"{plan.output_dir}/artifacts/{plan.run_id}"
+    return RunFolder(plan.output_dir, plan.run_id).root
 
 
 def _environment(plan: Plan, wiring: Wiring) -> list[Json]:
-    fields = {"TRAINCTL_NODE_RANK": wiring.node_field, "TRAINCTL_REQUEUE": wiring.requeue_field}
+    fields = {
+        "TRAINCTL_NODE_RANK": wiring.node_field,
+        "TRAINCTL_REQUEUE": wiring.requeue_field,
+        "TRAINCTL_NODE_NAME": "spec.nodeName",
+    }
     sources: Json = {
         name: {"fieldRef": {"fieldPath": path}} for name, path in fields.items() if path
     }
@@ -191,7 +199,7 @@ def _tolerations(plan: Plan, options: KubernetesOptions) -> list[Json]:
         operator = "Exists" if piece.value is None else "Equal"
         fields = {"key": piece.key, "operator": operator, "value": piece.value}
         tolerations.append(pruned({**fields, "effect": piece.effect}))
-    tolerations += _maps(options.tolerations, "tolerations")
+    tolerations += maps_of(options.tolerations, "tolerations")
     return [item for index, item in enumerate(tolerations) if item not in tolerations[:index]]
 
 
@@ -207,7 +215,7 @@ def _init_containers(plan: Plan, options: KubernetesOptions, store: Storage) -> 
     ]
     mounts = [mount for mount in store.mounts if mount["mountPath"] not in _PRIVATE_DIRS]
     for option, extra in (("sidecars", {"restartPolicy": "Always"}), ("init_containers", {})):
-        for index, given in enumerate(_maps(getattr(options, option), option)):
+        for index, given in enumerate(maps_of(getattr(options, option), option)):
             name = f"{option.removesuffix('s').replace('_', '-')}-{index}"
             base = {"name": name, **defaults, "volumeMounts": mounts, **extra}
             containers.append(merged(base, given))
@@ -234,7 +242,7 @@ def _container(piece: pieces.InitContainer, store: Storage) -> Json:
     return container
 
 
-def _maps(items: Iterable[Any], option: str) -> list[Json]:
+def maps_of(items: Iterable[Any], option: str) -> list[Json]:
     maps = [plain(item) for item in items]
     if not all(isinstance(item, dict) for item in maps):
         raise UsageError(f"each item of the option {option} must be a map, as in a pod's spec")

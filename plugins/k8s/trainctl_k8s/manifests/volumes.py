@@ -26,7 +26,7 @@ class Storage:
     """A mount without its path, for each `Volume` and `Mount` as plugins and users name them."""
 
 
-def storage(plan: Plan) -> Storage:
+def storage(plan: Plan, job_files: Json) -> Storage:
     options = plan.options.of(KubernetesOptions)
     given = [
         *(_bound(plan, mount) for mount in plan.mounts),
@@ -41,7 +41,7 @@ def storage(plan: Plan) -> Storage:
             )
         if not isinstance(plain(volume.source), dict):
             raise UsageError(f"the source of the volume {volume.name} must be a map")
-    wanted = {volume.name: volume for volume in (*_own(plan, options), *given)}
+    wanted = {volume.name: volume for volume in (*_own(plan, options, job_files), *given)}
 
     volumes: dict[str, Json] = {}
     mounts: dict[str, Json] = {}
@@ -62,11 +62,11 @@ def storage(plan: Plan) -> Storage:
     return Storage(list(volumes.values()), list(mounts.values()), by_name)
 
 
-def _own(plan: Plan, options: KubernetesOptions) -> list[Volume]:
+def _own(plan: Plan, options: KubernetesOptions, job_files: Json) -> list[Volume]:
     name = names.job_name(plan)
     shm = {"medium": "Memory", **({"sizeLimit": options.shm_size} if options.shm_size else {})}
     volumes = [
-        Volume(f"{OWN_PREFIX}job", {"configMap": {"name": name}}, names.JOB_DIR, True),
+        Volume(f"{OWN_PREFIX}job", job_files, names.JOB_DIR, True),
         Volume(f"{OWN_PREFIX}secrets", {"secret": {"secretName": name}}, names.SECRETS_DIR, True),
         Volume(WORK_VOLUME, {"emptyDir": {}}, names.WORK_DIR),
         Volume(f"{OWN_PREFIX}shm", {"emptyDir": shm}, "/dev/shm"),

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 import os
+import posixpath
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -24,13 +26,33 @@ T = TypeVar("T")
 _CHUNK = 256 << 10
 _READ = 8 << 20
 _PULL_SECONDS = 1800
+_BRIEF_SECONDS = 20
+_SILENT_SECONDS = 20
 _TRIES = 3
+
+
+class MoverStartError(TrainctlError):
+    """A data mover that the cluster did not start in time."""
 
 
 class Mover:
     """A data mover's pod, which lives as long as this context manager."""
 
-    def __init__(self, api: Api, template: Json, patience: float) -> None:
+    def __init__(
+        self,
+        api: Api,
+        template: Json,
+        patience: float,
+        *,
+        pull_seconds: float = _PULL_SECONDS,
+        awaits_registry: bool = True,
+    ) -> None:
+        """It waits `patience` to start, or `pull_seconds` while its pod is making progress.
+
+        Unless it `awaits_registry`, it gives up at the first failure to pull its image.
+        """
+        self._awaits_registry = awaits_registry
+        self._pull_seconds = pull_seconds
         self._api = api
         self._template = template
         self._patience = patience
@@ -75,7 +97,18 @@ class Mover:
         for offset in range(0, size, _READ):
             yield self._connected(_call, "read", path, offset, _READ)[1]
 
-    def _connected(self, exchange: Callable[..., T], *arguments: object) -> T:
+    def gather(self, folder: str, *, prefix: str = "", suffix: str) -> list[bytes]:
+        """The contents of a folder's small text files."""
+        data = self._connected(_call, "gather", folder, prefix, suffix, seconds=_BRIEF_SECONDS)[1]
+        return [text for text in data.split(b"\0") if text]
+
+    def add(self, path: str, text: str, *, shared: bool = False) -> None:
+        """Write a file unless it exists. To a `shared` folder, other users can add too."""
+        if shared:
+            self._connected(_call, "share", posixpath.dirname(path), seconds=_BRIEF_SECONDS)
+        self._connected(_call, "add", path, text, seconds=_BRIEF_SECONDS)
+
+    def _connected(self, exchange: Callable[..., T], *arguments: object, seconds: float = 300) -> T:
         """Any exchange can be repeated, so a dropped connection is simply made again."""
         from trainctl_k8s.client.exec_channel import ExecChannel
 
@@ -83,7 +116,7 @@ class Mover:
         while True:
             try:
                 self._channel = self._channel or ExecChannel(
-                    self._api, self._pod, MOVER_CONTAINER, mover_command("serve"), timeout=300
+                    self._api, self._pod, MOVER_CONTAINER, mover_command("serve"), timeout=seconds
                 )
                 return exchange(self._channel, *arguments)
             except UnreachableError:
@@ -100,6 +133,7 @@ class Mover:
 
     def _await_pod(self, job: Json) -> str:
         created, pause = epoch(job["metadata"]["creationTimestamp"]), 0.1
+        has_spoken = False
         while True:
             items = self._api.items(POD, labelSelector=f"batch.kubernetes.io/job-name={self._name}")
             pod = Pod(items[0], 0, MOVER_CONTAINER) if items else None
@@ -114,11 +148,18 @@ class Mover:
             if waited > min(self._patience, 5):
                 wait = self._wait(job, pod)
                 pulling = pod and pod.host and wait.stuck_since is None
-                if waited > (_PULL_SECONDS if pulling else self._patience):
-                    raise TrainctlError(
+                is_hopeless = wait.kind == "image" and not self._awaits_registry
+                if is_hopeless or waited > (self._pull_seconds if pulling else self._patience):
+                    raise MoverStartError(
                         f"the data mover could not start: {wait.reason}. With the option "
-                        "mover_image it can run on any node, and stuck_timeout sets how long it may wait"
+                        "mover_image it can run on any node, and stuck_timeout sets how long it "
+                        "may wait"
                     )
+                if waited > _SILENT_SECONDS and not has_spoken:
+                    logging.getLogger("trainctl").warning(
+                        "waiting for a data mover: %s", wait.reason
+                    )
+                    has_spoken = True
             time.sleep(pause)
             pause = min(pause * 1.2, 2)
 

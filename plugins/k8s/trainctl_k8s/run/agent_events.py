@@ -1,8 +1,10 @@
-"""The agents' events, as far as the end of a pod's log holds them."""
+"""The agents' events, at the end of a pod's log, and lines in their form."""
 
 from __future__ import annotations
 
+import json
 import re
+import time
 
 from trainctl import Event, parse_events
 from trainctl_k8s.client.api import Api
@@ -15,3 +17,14 @@ _NUMBER = re.compile(rb"^\d+ ", re.MULTILINE)
 def last_events(api: Api, pod: Pod, lines: int) -> list[Event]:
     batches = api.lines("get", POD, f"{pod.name}/log", container=pod.container, tailLines=lines)
     return parse_events(_NUMBER.sub(b"", b"\n".join(line for lines in batches for line in lines)))
+
+
+def stamp(now: float) -> bytes:
+    whole = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(now))
+    return f"{whole}.{int(now % 1 * 1000):03d}Z".encode()
+
+
+def event_line(kind: str, now: float, **fields: object) -> bytes:
+    """An event of the client's own, as node 0 would have written it."""
+    event = {"v": 1, "type": kind, "time": now, "node": 0, "attempt": 0, "requeues": 0, **fields}
+    return b"%s [event] %s\n" % (stamp(now), json.dumps(event).encode())

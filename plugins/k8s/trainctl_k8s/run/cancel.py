@@ -11,8 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from trainctl import TrainctlError
 from trainctl_k8s.client.api import Api, ApiError
 from trainctl_k8s.client.exec_channel import ExecChannel, NoContainerError
-from trainctl_k8s.client.kinds import COMPUTE_DOMAIN, POD
+from trainctl_k8s.client.kinds import COMPUTE_DOMAIN, POD, Json
 from trainctl_k8s.manifests import names
+from trainctl_k8s.run.ended import own_verdicts
 from trainctl_k8s.run.handle import Ending, Handle, owner_reference
 from trainctl_k8s.run.pod_state import Pod
 
@@ -27,9 +28,12 @@ Errors = dict[str, TrainctlError | None]
 """By the uid of each pod that was tried; None for one that was told."""
 
 
-def cancel(job: Handle, *, force: bool) -> None:
-    pods, ending = _placed(job), Ending(cancelled=True)
-    job.announce(ending)
+def cancel(job: Handle, top: Json | None, *, force: bool) -> bool:
+    """Gives whether the agents can be counted on to store the run's result themselves."""
+    pods = _placed(job)
+    # It may have ended just before, and the deletion would take that result away.
+    ending = Ending(cancelled=True, events=own_verdicts(job)[:4], hosts=job.last_hosts())
+    job.announce(ending, top)
     _leave_domain_to(job, pods)
     # Otherwise the agents would take the deletion's TERM for a preemption.
     errors = _tell_each(job.api, pods, _KILL if force else _STOP)
@@ -38,10 +42,12 @@ def cancel(job: Handle, *, force: bool) -> None:
             list(pool.map(lambda pod: _delete_now(job.api, pod), pods))
     told = [pod for pod in pods if _error(pod, errors) is None]
     job.remove(ending, all_owned=bool(told) or any(pod.running for pod in pods))
+    leader_heard = any(pod.node == 0 for pod in told)  # It passes the word on.
     if force:
         _kill_survivors(job, errors)
-    elif not any(pod.node == 0 for pod in told):  # Node 0 passes the word on.
+    elif not leader_heard:
         _warn_of_untold([pod for pod in pods if not pod.deleted], errors)
+    return bool(ending.events) or (leader_heard and not force)
 
 
 def _placed(job: Handle) -> list[Pod]:

@@ -1,4 +1,4 @@
-"""A submitted job: finding its objects, and ending it."""
+"""A submitted job: finding its objects, and deleting them."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from trainctl import Event, Failure, Ref, TrainctlError
+from trainctl import Event, Failure, TrainctlError
 from trainctl_k8s.client.api import Api, ApiError
-from trainctl_k8s.client.kinds import EVENT, JOB, POD, Json, Kind, condition, dig
+from trainctl_k8s.client.kinds import EVENT, POD, Json, Kind, condition, dig, pruned
 from trainctl_k8s.manifests import names
-from trainctl_k8s.run.pod_state import Pod
+from trainctl_k8s.run.address import Address, run_annotation_on
+from trainctl_k8s.run.pod_state import Pod, newest
 
 _FAILURES = ("Failed", "FailureTarget")
 _SUCCESSES = ("Complete", "Completed", "Succeeded")
@@ -36,37 +37,13 @@ class Controller:
 
 
 @attrs.frozen(kw_only=True)
-class Address:
-    """The `Ref` of a job."""
-
-    context: str | None
-    server: str | None
-    namespace: str | None
-    name: str
-    run_id: str
-    nodes: int
-    requeues: int
-    gang_restarts: bool
-    stuck_timeout: float
-    start_timeout: float
-    parts: Sequence[Sequence[str]]
-    """The API version, kind, plural and name of each object that the job owns."""
-    artifacts: str | None
-    mover: Json | None
-    """The pod template of a data mover that sees `artifacts`."""
-
-    @staticmethod
-    def of(ref: Ref) -> Address:
-        return Address(**{field: ref[field] for field in attrs.fields_dict(Address)})
-
-
-@attrs.frozen(kw_only=True)
 class Ending:
-    """Why a client ended the job."""
+    """The reason for which a client ended the job, and what it knew then."""
 
     cancelled: bool = False
     failure: Failure | None = None
     events: Sequence[Event] = ()
+    hosts: Sequence[str | None] | None = None
 
     def annotation(self) -> Json:
         return {names.ENDING_ANNOTATION: json.dumps(attrs.asdict(self))}
@@ -76,7 +53,12 @@ class Ending:
         with contextlib.suppress(TypeError, ValueError, KeyError):
             found = json.loads(dig(item, "metadata", "annotations", names.ENDING_ANNOTATION))
             failure = found["failure"] and Failure(**found["failure"])
-            return Ending(cancelled=found["cancelled"], failure=failure, events=found["events"])
+            return Ending(
+                cancelled=found["cancelled"],
+                failure=failure,
+                events=found["events"],
+                hosts=found.get("hosts"),
+            )
         return None
 
 
@@ -93,6 +75,10 @@ class Handle:
         self.selector = controller.pod_selector.format(address.name)
         self.ending: Ending | None = None
         self.failed_verdicts: dict[int, Event] = {}
+        self.success: Event | None = None
+        self.last_pods: dict[int, Pod] = {}
+        self.stored_events: Sequence[Event] | None = None
+        """Those of lasting storage, once the job has ended and they have been read."""
         self.crashes: dict[int, dict[str, Failure]] = {}
         self.recent_events: tuple[float, Sequence[Event]] = (float("-inf"), ())
         self._listed: tuple[str, set[str]] = ("", set())
@@ -103,6 +89,8 @@ class Handle:
     def pod(self, item: Json) -> Pod:
         node = int(item["metadata"]["labels"].get(self.controller.node_label, 0))
         pod = Pod(item, node, self.controller.container)
+        if pod.created >= self.last_pods.get(node, pod).created:
+            self.last_pods[node] = pod
         if verdict := pod.verdict:
             self.remember(verdict)
         elif pod.phase == "Failed" and not pod.deleted and (failure := pod.failure()):
@@ -135,8 +123,22 @@ class Handle:
                 list(self.changes(since, 1))
 
     def remember(self, event: Event) -> None:
-        if event["type"] == "verdict" and event["state"] != "succeeded":
+        if event["type"] != "verdict":
+            return
+        if event["state"] != "succeeded":
             self.failed_verdicts[event["node"]] = event
+        elif event.get("agreed"):
+            self.success = event
+
+    def hosts(self, pods: Sequence[Pod]) -> list[str | None] | None:
+        by_node = {pod.node: pod.host for pod in pods if pod.host}
+        if not by_node:
+            return None
+        return [by_node.get(node) for node in range(self.address.nodes)]
+
+    def last_hosts(self) -> list[str | None] | None:
+        """Also of the pods that have gone since this client saw them."""
+        return self.hosts(newest(list(self.last_pods.values())))
 
     def lineage(self, top: Json) -> tuple[list[Json], bool]:
         """The job and those of its children that exist; and whether all could be looked for."""
@@ -160,28 +162,11 @@ class Handle:
                 self.ending = Ending.on(self.api.get(EVENT, f"{self.address.name}.ended"))
         return self.ending
 
-    def halt(self, ending: Ending, *, has_pods: bool) -> None:
-        """End a job that would hold its devices in vain, and keep its logs if that can be done."""
-        kind, name, policy = self.controller.kind, self.address.name, self.controller.policy
-        if has_pods:
-            with contextlib.suppress(ApiError):
-                self.api.patch(kind, name, {"metadata": {"annotations": ending.annotation()}})
-                if self.controller.children:
-                    kind, name = JOB, self.controller.children[-1][1].format(name)
-                # A deadline, since Kueue would undo a suspension.
-                patch: Json = {"activeDeadlineSeconds": 1}
-                for key in reversed(policy):
-                    patch = {key: patch}
-                self.api.patch(kind, name, patch)
-                self.ending = ending
-                return
-        self.announce(ending)
-        self.remove(ending)
-
-    def announce(self, ending: Ending) -> None:
+    def announce(self, ending: Ending, top: Json | None) -> None:
         """Before anything is ended, or another client might see the end and no reason for it."""
-        with contextlib.suppress(TrainctlError):
-            self.api.create(EVENT, self._last_event(ending))
+        reason = "Cancelled" if ending.cancelled else "Stopped"
+        message = ending.failure.message[:1000] if ending.failure else "Deleted by trainctl"
+        self.leave_event("ended", reason, message, top, ending.annotation())
 
     def remove(self, ending: Ending | None, *, all_owned: bool = False) -> None:
         """Delete the job and all that it owns."""
@@ -192,20 +177,31 @@ class Handle:
             with contextlib.suppress(ApiError):
                 self.api.delete(Kind(api_version, kind, plural), part)
 
-    def _last_event(self, ending: Ending) -> Json:
+    def leave_event(
+        self, suffix: str, reason: str, message: str, top: Json | None, annotations: Json
+    ) -> None:
+        """An Event outlasts the job for a while, and then goes by itself. It can find the run."""
         kind, name = self.controller.kind, self.address.name
         now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self.api.now()))
         about = {"apiVersion": kind.api_version, "kind": kind.name, "name": name}
-        return EVENT.new(
-            {"name": f"{name}.ended", "annotations": ending.annotation()},
+        scheduler = dig(top, "metadata", "labels", names.SCHEDULER_LABEL)
+        metadata = {
+            "name": f"{name}.{suffix}",
+            "labels": pruned({names.SCHEDULER_LABEL: scheduler}),
+            "annotations": pruned({names.RUN_ANNOTATION: run_annotation_on(top), **annotations}),
+        }
+        event = EVENT.new(
+            metadata,
             involvedObject={**about, "namespace": self.api.namespace},
             type="Normal",
-            reason="Cancelled" if ending.cancelled else "Stopped",
-            message=ending.failure.message[:1000] if ending.failure else "Deleted by trainctl",
+            reason=reason,
+            message=message,
             source={"component": "trainctl"},
             firstTimestamp=now,
             lastTimestamp=now,
         )
+        with contextlib.suppress(TrainctlError):
+            self.api.create(EVENT, event)
 
 
 def owner_reference(kind: Kind, item: Json) -> Json:

@@ -86,7 +86,7 @@ class Pod:
     @property
     def verdict(self) -> Event | None:
         events = parse_events(str(dig(self.exit, "message") or "").encode())
-        return events[-1] if events else None
+        return next((event for event in reversed(events) if event["type"] == "verdict"), None)
 
     @property
     def ended_for_good(self) -> bool:
@@ -174,7 +174,7 @@ class Pod:
         return None
 
     def _failure(self, **fields: object) -> Failure:
-        return Failure(node=self.node, **fields)  # type: ignore[arg-type]
+        return Failure(node=self.node, host=self.host, **fields)  # type: ignore[arg-type]
 
 
 def _exit(status: Json) -> Json | None:

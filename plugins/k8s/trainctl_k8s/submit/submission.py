@@ -8,13 +8,12 @@ from collections.abc import Mapping
 
 import attrs
 
-from trainctl import Plan, Progress, TrainctlError
+from trainctl import Plan, Progress, Ref, TrainctlError
 from trainctl_k8s.client.api import Api, ApiError
 from trainctl_k8s.client.kinds import CONFIG_MAP, SECRET, Json, Kind, dig
 from trainctl_k8s.manifests import names
 from trainctl_k8s.manifests.merge import merged
 from trainctl_k8s.manifests.payload import Payload, secret
-from trainctl_k8s.mover.session import Mover
 from trainctl_k8s.run.handle import Handle, owner_reference
 
 Part = tuple[Kind, Json]
@@ -38,6 +37,7 @@ class Submission:
     """The objects of one job, ready to be shown or sent."""
 
     plan: Plan
+    ref: Ref
     kind: Kind
     workload: Workload
     template: Json
@@ -49,8 +49,9 @@ class Submission:
     def owned(self, secrets: Mapping[str, str] | None) -> list[Part]:
         """What is made after the job. With no `secrets`, it is only fit to be shown."""
         filled = secrets is not None
-        files = self.payload.config_map(counts_starts=self.counts_starts, filled=filled)
-        return [*self.workload.after, (SECRET, secret(self.plan, secrets)), (CONFIG_MAP, files)]
+        maps = self.payload.config_maps(self.ref, counts_starts=self.counts_starts, filled=filled)
+        files = [(CONFIG_MAP, body) for body in maps]
+        return [*self.workload.after, (SECRET, secret(self.plan, secrets)), *files]
 
     def shown(self) -> list[Part]:
         return [*self.workload.before, (self.kind, self.workload.top), *self.owned(None)]
@@ -71,7 +72,7 @@ class Submission:
             return dumper.represent_scalar("tag:yaml.org,2002:str", text, style=style)
 
         Dumper.add_representer(str, represent)
-        head = "# The archives in the ConfigMap and the values of the Secret are left out.\n"
+        head = "# For reading: the agent, the code and the Secret's values are left out.\n"
         if self.uploader:
             head += "# A data mover first takes the code to workdir_claim.\n"
         objects = [body for _, body in self.shown()]
@@ -86,6 +87,8 @@ class Submission:
             )
         owned = self.owned(secrets)
         if self.uploader:
+            from trainctl_k8s.mover.session import Mover
+
             with Mover(api, self.uploader, job.address.stuck_timeout) as mover:
                 mover.upload(self.payload.staged, names.SHARED_BLOBS, progress)
         try:
@@ -102,6 +105,7 @@ class Submission:
             with contextlib.suppress(TrainctlError):
                 job.remove(None)
             raise
+        job.leave_event("submitted", "Submitted", "Submitted by trainctl", self.workload.top, {})
 
     def _create_top(self, api: Api) -> Json:
         # A webhook looks for the objects just made in a cache, which may lag.

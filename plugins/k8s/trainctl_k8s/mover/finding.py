@@ -1,0 +1,75 @@
+"""Finding a run of which there is neither a record nor a job."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterable
+
+import attrs
+
+from trainctl import RunInfo
+from trainctl_k8s.client.api import Api, ApiError
+from trainctl_k8s.client.kinds import EVENT, Json
+from trainctl_k8s.manifests import names
+from trainctl_k8s.manifests.merge import merged
+from trainctl_k8s.manifests.mover_job import MOVER_CONTAINER, claim_at, claim_mover_template
+from trainctl_k8s.manifests.options import KubernetesOptions
+from trainctl_k8s.mover.session import Mover
+from trainctl_k8s.run.address import Address, described_run, run_annotation_on
+
+Found = tuple[RunInfo, Address]
+
+
+def find_forgotten(
+    api: Api, options: KubernetesOptions, prefix: str, present: Iterable[Found]
+) -> list[Found]:
+    """By trainctl's Events while they last, and then by the index on `workdir_claim`."""
+    recent = _in_events(api)
+    if found := [run for run in recent if run[0].id.startswith(prefix)]:
+        return [_with_image(run, options.mover_image) for run in found]
+    if not options.workdir_claim:
+        _say_unsearched("that needs the option workdir_claim, set when they ran")
+        return []
+    if not (template := _reader(options, [*recent, *present])):
+        _say_unsearched(
+            f"reading the claim {options.workdir_claim} needs an image with Python, "
+            "so add -o mover_image=IMAGE, or set that option in the target"
+        )
+        return []
+    with Mover(api, template, options.stuck_timeout) as mover:
+        texts = mover.gather(names.RUN_INDEX, prefix=prefix, suffix=".json")
+    runs = filter(None, (described_run(api, text) for text in texts))
+    return [_with_image(run, options.mover_image) for run in runs]
+
+
+def _with_image(run: Found, image: str | None) -> Found:
+    """The run's own image may since have left its registry."""
+    info, address = run
+    if not image or not address.mover:
+        return run
+    patch = {"spec": {"containers": [{"name": MOVER_CONTAINER, "image": image}]}}
+    return info, attrs.evolve(address, mover=merged(address.mover, patch))
+
+
+def _in_events(api: Api) -> list[Found]:
+    events = []
+    with contextlib.suppress(ApiError):
+        events = api.items(EVENT, metadata_only=True, labelSelector=names.SCHEDULER_LABEL)
+    runs = filter(None, (described_run(api, run_annotation_on(event)) for event in events))
+    return list({info.id: (info, address) for info, address in runs}.values())
+
+
+def _reader(options: KubernetesOptions, others: list[Found]) -> Json | None:
+    """A mover of the claim. Without `mover_image`, that of the newest run known to use it."""
+    if options.mover_image:
+        return claim_mover_template(options)
+    for _, address in sorted(others, key=lambda run: -run[0].created):
+        if address.mover and claim_at(address.mover, names.SHARED_DIR) == options.workdir_claim:
+            return address.mover
+    return None
+
+
+def _say_unsearched(why: str) -> None:
+    text = "runs that the cluster has forgotten were not searched: %s"
+    logging.getLogger("trainctl").warning(text, why)
