@@ -8,13 +8,24 @@ import resource
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from common import Figure, sandbox, show
 
 import trainctl
 from trainctl.agent.control import wire
-from trainctl.agent.process import diagnosis as failures
+from trainctl.agent.protocol.control import (
+    Barrier,
+    Directive,
+    Hello,
+    Member,
+    Past,
+    Phase,
+    Report,
+    Stage,
+)
+from trainctl.agent.protocol.failures import Failure, Fault, Grade
 from trainctl.testing import eventually
 
 BARRIERS = 10
@@ -37,35 +48,36 @@ def _real(nodes: int) -> float:
 
 
 class _Peer:
+    """A simulated member, on a real connection."""
+
     def __init__(self, node: int, port: int) -> None:
-        greeting = {"node": node, "session": str(node), "generation": 0}
-        self._connection = wire.dial("127.0.0.1", port, TOKEN, greeting)
+        self._connection = wire.dial("127.0.0.1", port, TOKEN)
         self._connection.settimeout(120)
         self._lines = self._connection.makefile("rb")
-        self._report = wire.FIRST_REPORT
-        self.directive = {"mark": 0, "go": False, "ending": False, "halt": False, "verdict": None}
-        self.say()
+        self._directive = Directive()
+        member = Member(node, f"host{node}", str(node))
+        self._connection.sendall(wire.line(Hello(member, Past(), Report())))
 
-    def say(self, **fields: object) -> None:
-        self._report = {**self._report, **fields}
-        self._connection.sendall(wire.encode(self._report))
+    def say(self, report: Report) -> None:
+        self._connection.sendall(wire.line(report))
 
-    def await_field(self, name: str, least: int = 1) -> None:
-        while int(self.directive[name] or 0) < least:
+    def await_directive(self, wanted: Callable[[Directive], bool]) -> None:
+        while not wanted(self._directive):
             line = self._lines.readline()
             if line != b"\n":
-                self.directive = json.loads(line)
+                self._directive = wire.parse_directive(line)[1]
 
     def close(self) -> None:
         self._lines.close()
         self._connection.close()
 
 
-def _all(peers: list[_Peer], awaited: str, least: int = 1, **fields: object) -> None:
+def _all(peers: list[_Peer], report: Report, phase: Phase = Phase.PREPARING) -> None:
+    """All say this, and wait until the run has come to that phase and their barrier."""
     for peer in peers:
-        peer.say(**fields)
+        peer.say(report)
     for peer in peers:
-        peer.await_field(awaited, least)
+        peer.await_directive(lambda told: told.phase >= phase and told.barrier >= report.barrier)
 
 
 def _usage(pid: int) -> tuple[float, float]:
@@ -105,24 +117,25 @@ def _simulated(nodes: int) -> tuple[float, float]:
                     lambda: any(e.get("phase") == "join" for e in trainctl.read_events(spool)),
                     "node 0",
                 )
-                pid = int(Path(f"/proc/{guardian.pid}/task/{guardian.pid}/children").read_text())
+                pid = int(
+                    Path(f"/proc/{guardian.pid}/task/{guardian.pid}/children")
+                    .read_text()
+                    .split()[0]
+                )
                 before = _usage(pid)
                 port = wire.candidate_ports(plan["run_id"])[0]
                 peers = [_Peer(node, port) for node in range(1, nodes)]
-                for mark in range(1, BARRIERS + 1):
-                    _all(peers, "mark", mark, mark=mark)
-                _all(peers, "go", ready=True)
-                peers[-1].say(
-                    trouble={
-                        **failures.trouble(failures.WORKER, "exit", "", exit_code=42),
-                        "attempt": 0,
-                    }
-                )
-                _all(peers, "halt", ready=False)
-                _all(peers, "ending", finished=0)
-                _all(peers, "mark", wire.FINISHED, mark=wire.FINISHED)
+                for number in range(1, BARRIERS + 1):
+                    report = Report(Barrier(Stage.PREPARE, number))
+                    _all(peers, report)
+                _all(peers, report._replace(ready=True), Phase.RUNNING)
+                failure = Failure("exit", "", exit_code=42, attempt=0)
+                peers[-1].say(report._replace(fault=Fault(Grade.WORKER, failure)))
+                _all(peers, report, Phase.STOPPING)
+                _all(peers, report._replace(finished=0), Phase.ENDING)
+                _all(peers, Report(Barrier(Stage.FINISHED), finished=0))
                 after = _usage(pid)
-                _all(peers, "mark", wire.TOLD, mark=wire.TOLD)
+                _all(peers, Report(Barrier(Stage.TOLD), finished=0))
                 for peer in peers:
                     peer.close()
                 if guardian.wait(60) != 42:

@@ -67,6 +67,11 @@ CASES = {
         {},
         ("failed", 3, "exit"),
     ),
+    "an agent that broke down knows better than those that lost it": (
+        [failure("unknown", 125, agreed=False, node=1, time=5), failure("node_lost", 125)],
+        {},
+        ("failed", 125, "unknown"),
+    ),
     "agreed verdicts that differ are no success": (
         [success(), failure("exit", 3, time=11)],
         {},

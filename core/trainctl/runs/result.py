@@ -132,7 +132,19 @@ def _deciding_verdict(attempts: Attempts, requeues: int) -> tuple[Event, Verdict
         return event.attempt, verdict.agreed, verdict.state != "succeeded", -event.time
 
     verdicts = (pair for pair in of_kind(Verdict, attempts.current) if counts(*pair))
-    return max(verdicts, key=authority, default=None)
+    best = max(verdicts, key=authority, default=None)
+    return best and (_own_account(attempts, *best) or best)
+
+
+def _own_account(attempts: Attempts, at: Event, theirs: Verdict) -> tuple[Event, Verdict] | None:
+    """The verdict of an agent that broke down, where the others only saw it go."""
+    if not theirs.failure or theirs.failure.kind != "node_lost":
+        return None
+    for event, verdict in of_kind(Verdict, attempts.events):
+        is_the_lost = (event.node, event.attempt) == (theirs.failure.node, at.attempt)
+        if is_the_lost and verdict.failure and verdict.failure.kind == "unknown":
+            return event, verdict
+    return None
 
 
 def _failed(failure: Failure) -> Result:
