@@ -95,6 +95,8 @@ def test_kubernetes_that_has_only_the_claim(sandbox, k8s_namespace, results):
     runs = restore("k8s", sandbox, results=results, places=kubernetes_places(k8s_namespace))
     shutil.copytree(sandbox.root / "claim", k8s_namespace.folder, dirs_exist_ok=True)
     if results:
+        # Only the killed pod had it, so the claim never did.
+        runs["requeue"]["logs"].remove("[rank 1] step 1 loss 2.5 on attempt 0")
         check_logs(sandbox, runs)
     else:
         # The release kept no result beside the artifacts, so one may be lost, but never made up.
