@@ -4,7 +4,7 @@ BIN := .venv/bin
 JOBS ?= 4
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist worksteal
 
-.PHONY: demo test test-examples test-clusters faults surface bench lint
+.PHONY: demo test test-examples test-clusters faults chaos surface bench lint
 
 demo: .venv/installed
 	cd examples/tiny-gpt && PATH="$(CURDIR)/$(BIN):$$PATH" trainctl run
@@ -22,6 +22,14 @@ test-clusters: .venv/installed
 
 faults: .venv/installed
 	tests/lab/with-labs $(PYTEST) tests/faults
+
+# CASES replays cases by their seeds, and ON keeps to some schedulers.
+SEED ?= 1
+FAULTS ?= 100
+AT_ONCE ?= 8
+chaos: .venv/installed
+	PYTHONPATH=tests tests/lab/with-labs $(BIN)/python -m faults.chaos \
+		--seed $(SEED) --faults $(FAULTS) --at-once $(AT_ONCE) --on $(ON) --cases $(CASES)
 
 surface: .venv/installed
 	PYTHONPATH=tests $(BIN)/python -m kit.surface $(NAMES)
