@@ -88,7 +88,7 @@ def _run(
         if life:
             life.await_others()
     except Exception:  # The verdict is given, and stands.
-        print(threads.traceback_text(), file=sys.stderr)
+        print(threads.traceback_text(), file=sys.stderr, flush=True)
     return verdict.agent_exit_code
 
 

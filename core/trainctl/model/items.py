@@ -6,6 +6,7 @@ from typing import ClassVar, Literal
 
 import attrs
 
+from trainctl.agent.protocol.failures import FailureKind
 from trainctl.model.fields import (
     Duration,
     LocalPath,
@@ -16,21 +17,6 @@ from trainctl.model.fields import (
     option,
     positive,
 )
-
-FailureKind = Literal[
-    "exit",
-    "signal",
-    "step",
-    "oom",
-    "hang",
-    "node_lost",
-    "preempted",
-    "time_limit",
-    "unschedulable",
-    "image",
-    "network",
-    "unknown",
-]
 
 
 @attrs.frozen(kw_only=True)

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 import attrs
 
-from trainctl.model.items import FailureKind
+from trainctl.agent.protocol.failures import FailureKind
 
 T = TypeVar("T")
 

@@ -1,78 +1,18 @@
-"""What travels to the nodes besides the code: the agent, and the Plan in its terms."""
+"""The Plan in the agent's terms."""
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
 import json
 import posixpath
-from collections.abc import Mapping
-from importlib.util import MAGIC_NUMBER
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainctl.agent.protocol import plan as travelling
 from trainctl.agent.protocol.codec import encode
-from trainctl.errors import TrainctlError
-from trainctl.home import write_private
 from trainctl.model.items import EnvVar, Step
 from trainctl.model.job import Code
-from trainctl.snapshot.store import Blob, reuse, store_bytes
 
 if TYPE_CHECKING:
     from trainctl.model.plan import Plan
-
-_AGENT = Path(__file__).parent.parent / "agent"
-_MAIN = """\
-import gc, os, sys
-gc.set_threshold(20000)  # Imports make many objects and no garbage.
-if sys.version_info < (3, 8):
-    sys.stderr.write("trainctl needs Python 3.8 or later on the nodes, not %s\\n" % sys.version)
-    sys.exit(125)
-from trainctl_agent.main import main
-code = main(sys.argv[1:])
-sys.stdout.flush()
-sys.stderr.flush()
-os._exit(code)
-"""
-
-
-def agent_blob(home: Path) -> Blob:
-    """The zipapp. It is built once for each version of its source and of Python."""
-    sources = {
-        f"trainctl_agent/{path.relative_to(_AGENT)}": path.read_bytes()
-        for path in _AGENT.rglob("*.py")
-        if path.parent.name != "standalone"
-    }
-    sources = dict(sorted({**sources, "__main__.py": _MAIN.encode()}.items()))
-    key = hashlib.sha256(b"\0".join([MAGIC_NUMBER, *sources.values()])).hexdigest()
-    pointer = home / "cache" / "agent" / key
-    try:
-        with contextlib.suppress(FileNotFoundError, ValueError):
-            digest, size = pointer.read_text().split()
-            if blob := reuse(home.absolute() / "blobs", digest, int(size)):
-                return blob
-        blob = store_bytes(_zipped(sources), home)
-        write_private(pointer, f"{blob.digest} {blob.size}")
-    except OSError as error:
-        raise TrainctlError(f"cannot write to {home}: {error}; set TRAINCTL_HOME") from error
-    return blob
-
-
-def _zipped(sources: Mapping[str, bytes]) -> bytes:
-    """With bytecode, as a zipapp caches none. A node with another Python reads the source."""
-    import io
-    import marshal
-    import zipfile
-
-    unchecked = MAGIC_NUMBER + b"\1\0\0\0" + bytes(8)  # the header of PEP 552
-    data = io.BytesIO()
-    with zipfile.ZipFile(data, "w") as archive:
-        for name, source in sources.items():
-            code = marshal.dumps(compile(source, name, "exec", dont_inherit=True, optimize=2))
-            for path, content in ((name, source), (name + "c", unchecked + code)):
-                archive.writestr(zipfile.ZipInfo(path), content, zipfile.ZIP_DEFLATED)
-    return data.getvalue()
 
 
 def agent_plan(plan: Plan) -> str:

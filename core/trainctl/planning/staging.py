@@ -13,8 +13,8 @@ from trainctl.home import state_home
 from trainctl.model.job import Job
 from trainctl.model.plan import Site
 from trainctl.planning.code import snapshot_code
-from trainctl.planning.payload import agent_blob
 from trainctl.planning.resolve.place import Place
+from trainctl.planning.zipapp import agent_blob
 from trainctl.snapshot import Blob, Snapshot
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from ..protocol.plan import Plan
 from .membership import Membership
 
 _STACKS_WAIT = 15.0
-_WAITS_FOR_PEERS = re.compile(r"distributed|all_?reduce|all_?gather|barrier|backward|synchronize")
+_WAITS_FOR_PEERS = r"distributed|all_?reduce|all_?gather|barrier|backward|synchronize"
 
 
 class HangWatch:
@@ -44,7 +44,7 @@ def _explain(groups: list[StackGroup], timeout: float, exit_code: int) -> Fault:
         places.setdefault(group.stack, []).extend((rank, group.node) for rank in group.ranks)
     # The fewest, and of equally few, those that are not waiting for the others.
     stacks = sorted(
-        places, key=lambda s: (len(places[s]), bool(_WAITS_FOR_PEERS.search(s)), "File" in s)
+        places, key=lambda s: (len(places[s]), bool(re.search(_WAITS_FOR_PEERS, s)), "File" in s)
     )
     message = f"no worker printed anything for {timeout:g}s"
     advice = "If the program is only quiet for that long, raise `hang_timeout`."

@@ -125,7 +125,15 @@ class Processes:
                     child.signalled = os.WIFSIGNALED(ended[1])
         if self._guardian:
             self._guardian.check()
+        if any_ended:
+            self._forget([g for g in self._groups - self._children.keys() if tree.is_empty(g)])
         return any_ended
+
+    def _forget(self, groups: Iterable[int]) -> None:
+        """An empty group's number can be given to a stranger."""
+        for group in groups:
+            self._groups.discard(group)
+            self._track(group, alive=False)
 
     def _track(self, group: int, *, alive: bool) -> None:
         if self._guardian:
@@ -134,10 +142,7 @@ class Processes:
     def living(self, spare: Iterable[int] = ()) -> list[tree.Process]:
         """The descendants, less those in or below the process groups in `spare`."""
         found = tree.descendants(self._groups) or tree.descendants(self._groups)
-        # An empty group's number can be given to a stranger.
-        for group in self._groups - {p.group for p in found} - self._children.keys():
-            self._groups.discard(group)
-            self._track(group, alive=False)
+        self._forget(self._groups - {p.group for p in found} - self._children.keys())
         groups, spared = set(spare), set()
         for process in found:
             if process.group in groups or process.parent in spared:

@@ -73,6 +73,14 @@ def table_from_ps() -> list[Process]:
     ]
 
 
+def is_empty(group: int) -> bool:
+    try:
+        os.killpg(group, 0)
+    except OSError:
+        return True
+    return False
+
+
 def is_zombie(pid: int) -> bool:
     return any(process.state == "Z" for process in _read_all([pid]))
 

@@ -23,12 +23,8 @@ from ..protocol.control import StepResult
 from ..protocol.layout import RunFolder
 from ..protocol.plan import Plan, Step
 
-_READ_UNASKED = re.compile(
-    r"CC|CXX|(C|CPP|CXX|LD|NVCC_?)FLAGS|\w+_ARCH_LIST|VIRTUAL_ENV|CONDA_PREFIX"
-)
-_OF_ONE_RUN = re.compile(
-    r"TRAINCTL_((FIRST_)?RUN_ID|ATTEMPT|(OUTPUT|ARTIFACTS|SCRATCH)_DIR|\w+_(ADDR|PORT))"
-)
+_READ_UNASKED = r"CC|CXX|(C|CPP|CXX|LD|NVCC_?)FLAGS|\w+_ARCH_LIST|VIRTUAL_ENV|CONDA_PREFIX"
+_OF_ONE_RUN = r"TRAINCTL_((FIRST_)?RUN_ID|ATTEMPT|(OUTPUT|ARTIFACTS|SCRATCH)_DIR|\w+_(ADDR|PORT))"
 SMALL = 8 << 20
 """Up to this size, a pack goes over the control connection."""
 
@@ -93,7 +89,8 @@ class Outputs:
         variables = {
             name: text.split(self._root)
             for name, text in sorted(env.items())
-            if (name in named and not _OF_ONE_RUN.fullmatch(name)) or _READ_UNASKED.fullmatch(name)
+            if (name in named and not re.fullmatch(_OF_ONE_RUN, name))
+            or re.fullmatch(_READ_UNASKED, name)
         }
         place = (plan.image, plan.machine, sys.platform, os.uname().machine, sys.version_info[:2])
         files = [(path, self._fingerprint(path)) for path in inputs]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 import signal
-from typing import Callable, Sequence
+from typing import TYPE_CHECKING, Callable, Sequence
 
 from ..process import tree
 from ..process.children import Child
@@ -19,7 +19,9 @@ from ..protocol.failures import Fault, Grade
 from ..protocol.plan import Expand
 from .progress import latest_step
 from .stacks import StackSampler
-from .torchrun import Torchrun
+
+if TYPE_CHECKING:
+    from .torchrun import Torchrun
 
 
 class Workers:
@@ -50,6 +52,8 @@ class Workers:
         count = 1 if plan.launcher == "none" else plan.procs_per_node
         variables = [self._variables(local_rank) for local_rank in range(count)]
         if plan.launcher == "torchrun":
+            from .torchrun import Torchrun
+
             self._torchrun = torchrun = Torchrun(
                 node, self._port, self._cwd, f"node {node.index} torchrun"
             )

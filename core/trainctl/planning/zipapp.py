@@ -1,0 +1,96 @@
+"""The agent as one file, which any Python from 3.8 on can run."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from trainctl.errors import TrainctlError
+from trainctl.home import write_private
+from trainctl.snapshot.store import Blob, reuse, store_bytes
+
+_AGENT = str(Path(__file__).parent.parent / "agent")
+_PACKAGE = "trainctl_agent"
+_BYTECODE = f"bytecode-{sys.implementation.cache_tag}-{sys.version_info.releaselevel}"
+
+# A zipapp caches no bytecode, so this brings its own, in one piece, which is both smaller and
+# quicker to load than a file for each module. A node with another Python reads the source.
+_MAIN = """\
+import gc, marshal, os, sys
+gc.set_threshold(20000)  # Imports make many objects and no garbage.
+if sys.version_info < (3, 8):
+    sys.stderr.write("trainctl needs Python 3.8 or later on the nodes, not %s\\n" % sys.version)
+    sys.exit(125)
+
+class Bytecode:
+    def find_spec(name, path=None, target=None):
+        if name in modules:
+            return type(__spec__)(name, Bytecode, is_package=name in packages)
+    def create_module(spec):
+        return None
+    def exec_module(module):
+        exec(modules.pop(module.__name__), vars(module))
+
+try:
+    name = "bytecode-%s-%s" % (sys.implementation.cache_tag, sys.version_info.releaselevel)
+    modules = marshal.loads(__loader__.get_data(name))
+except OSError:
+    modules = {}
+packages = {name.rpartition(".")[0] for name in modules}
+sys.meta_path.insert(0, Bytecode)
+
+from trainctl_agent.main import main
+code = main(sys.argv[1:])
+sys.stdout.flush()
+sys.stderr.flush()
+os._exit(code)
+"""
+
+
+def agent_blob(home: Path) -> Blob:
+    """The zipapp. It is built once for each state of its source, and each version of Python."""
+    paths = _source_paths()
+    stats = [(path, os.stat(path)) for path in (__file__, *paths)]
+    state = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
+    key = hashlib.sha256(ascii((_BYTECODE, state)).encode()).hexdigest()
+    pointer = home / "cache" / "agent" / key
+    try:
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            digest, size = pointer.read_text().split()
+            if blob := reuse(home.absolute() / "blobs", digest, int(size)):
+                return blob
+        sources = {_PACKAGE + path.removeprefix(_AGENT): Path(path).read_bytes() for path in paths}
+        blob = store_bytes(_zipped(sources), home)
+        write_private(pointer, f"{blob.digest} {blob.size}")
+    except OSError as error:
+        raise TrainctlError(f"cannot write to {home}: {error}; set TRAINCTL_HOME") from error
+    return blob
+
+
+def _source_paths() -> list[str]:
+    paths = []
+    for folder, subfolders, names in os.walk(_AGENT):
+        subfolders[:] = [name for name in subfolders if name not in ("__pycache__", "standalone")]
+        paths += [f"{folder}/{name}" for name in names if name.endswith(".py")]
+    return sorted(paths)
+
+
+def _zipped(sources: Mapping[str, bytes]) -> bytes:
+    import io
+    import marshal
+    import zipfile
+
+    modules = {}
+    for path, source in sources.items():
+        module = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        modules[module] = compile(source, path, "exec", dont_inherit=True, optimize=2)
+    files = {**sources, _BYTECODE: marshal.dumps(modules), "__main__.py": _MAIN.encode()}
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as archive:
+        for name, content in files.items():
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+    return data.getvalue()
