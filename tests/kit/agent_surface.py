@@ -1,5 +1,6 @@
 """What a scheduler may rely on in the agent, as seen from outside by running its zipapp."""
 
+import itertools
 import json
 import os
 import re
@@ -34,6 +35,7 @@ class Agents:
             flags = [f"--{name}={self.folder / name}" for name in ("plan", "secrets", "spool")]
             flags += [f"--blobs={self.plan.agent.path.parent}", f"--stop-file={self.folder}/stop"]
             flags += [f"--node={node}", f"--work={self.folder}/work{node}"]
+            flags += [f"--outcome-file={self.folder}/outcome{node}"]
             flags += ["--leader=127.0.0.1", "--loopback"]
             command = [*self.program, "run", *flags]
             self.processes.append(subprocess.Popen(command, stderr=subprocess.DEVNULL))
@@ -79,6 +81,13 @@ def _told(text):
     return tell
 
 
+def _told_after_progress(agents):
+    """The one case that lasts until that event, which the others see only by chance."""
+    agents.start()
+    eventually(lambda: "progress" in [event["type"] for event in agents.events()], "progress")
+    (agents.folder / "stop").write_text("cancelled\n")
+
+
 def _sent(number):
     def send(agents):
         agents.start()
@@ -92,8 +101,8 @@ def _with_its_child_killed(agents):
     agents.start()
     agents.await_workers()
     pid = agents.processes[0].pid
-    for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
-        os.kill(int(child), signal.SIGKILL)
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    os.kill(int(children[0]), signal.SIGKILL)
 
 
 _STUBBORN = {"run": f'trap "" TERM; {_HELD}', "stop": {"grace": "1h"}}
@@ -104,7 +113,7 @@ _CASES = {
     "after a step's exit 4": (_left_alone, {"setup": ["exit 4"]}),
     "at its time limit": (_left_alone, {"time_limit": "1s"}),
     "that cannot start": (_with_no_token, {}),
-    "told cancelled": (_told("cancelled"), {}),
+    "told cancelled": (_told_after_progress, {}),
     "told cancelled and kill": (_told("cancelled\nkill"), _STUBBORN),
     "told time_limit": (_told("time_limit"), {}),
     "told preempted": (_told("preempted"), {}),
@@ -127,12 +136,15 @@ def agent_lines(sandbox):
     def ending(case):
         try:
             _CASES[case][0](jobs[case])
-            return f"agent {case}: {jobs[case].ending()}"
+            lines = [f"agent {case}: {jobs[case].ending()}"]
+            if (outcome := jobs[case].folder / "outcome0").exists():
+                lines.append(f"agent {case}: its outcome is {outcome.read_text().strip()}")
+            return lines
         finally:
             jobs[case].close()
 
     with ThreadPoolExecutor(4) as pool:
-        yield from pool.map(ending, _CASES)
+        yield from itertools.chain.from_iterable(pool.map(ending, _CASES))
     for agents in jobs.values():
         for event in agents.events():
             yield from _event_lines(event)

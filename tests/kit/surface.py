@@ -23,7 +23,7 @@ import attrs
 import click
 
 from kit.agent_surface import agent_lines
-from trainctl import Job, Machine, Mount, Registry, Scheduler, hookspecs
+from trainctl import Job, Machine, Mount, Registry, RunFolder, Scheduler, hookspecs
 from trainctl.builtin import checks
 from trainctl.cli import main
 from trainctl.config.keys import branches, is_class, is_list, is_map, item_of, keys_of
@@ -93,6 +93,8 @@ def _python():
                 yield from call_lines(dotted, value)
             elif inspect.isclass(value) and value.__module__.startswith("trainctl"):
                 yield from _class(dotted, value)
+    # Only an instance shows these.
+    yield from (f"python trainctl.RunFolder.{name}" for name in vars(RunFolder("out", "id")))
 
 
 def _class(dotted, kind):
@@ -217,7 +219,10 @@ def _output(sandbox):
         labels={"team": "a"},
         setup=[{"run": "true", "bake": True}],
         run="compgen -e; exit 3",
+        restarts=1,
     )
+    for command in (["init"], ["add", "."], ["commit", "-m", "start"]):
+        sandbox.git(*command)
     printed = {}
     for words in (
         *("plan", "render", "doctor", "bake", "plugins", "run", "status", "why", "ls", "logs"),
@@ -239,7 +244,9 @@ def _fields(prefix, value):
     for item in value if isinstance(value, list) else [value]:
         for name, inner in item.items() if isinstance(item, dict) else ():
             yield prefix + name
-            if prefix + name not in ("json plan job", "json plan options"):  # listed as keys
+            is_users = name == "labels" and isinstance(inner, dict) and "json plan" not in prefix
+            is_listed_as_keys = prefix + name in ("json plan job", "json plan options")
+            if not (is_users or is_listed_as_keys):
                 yield from _fields(f"{prefix}{name}.", inner)
 
 
