@@ -92,7 +92,8 @@ def test_the_first_runs_id_survives_restarts_and_resuming(agents, begun_by):
     for _ in range(3):
         assert codes(agents.start(0), agents.start(1)) == [0, 0]
         if begun_by == "the first release":
-            Path(trainctl.RunFolder(first.output_dir, first.run_id).first_run).unlink()
+            for path in Path(first.output_dir).glob("artifacts/*/history/first-run"):
+                path.unlink()
         agents.plan(nodes=2, restarts=1, run=script, resume=first.output_dir)
     ids = (agents.shared / "ids").read_text().split()
     assert set(ids) == {first.run_id}

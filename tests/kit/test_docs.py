@@ -155,6 +155,8 @@ def test_generated_tables_are_current():
 
 def test_the_manual_lists_the_variables_that_a_job_gets(sandbox):
     sandbox.recipe(setup=["env"], run=["env"], finalize=["env"])
+    commit = "git init -q && git add . && git -c user.name=a -c user.email=a@b commit -qm a"
+    subprocess.run(commit, shell=True, cwd=sandbox.project, env=sandbox.env, check=True)
     seen = set(re.findall(r"\] (TRAINCTL_\w+)=", sandbox.cli("run", code=0).stdout))
     listed = set(re.findall(r"`(TRAINCTL_\w+)`", (ROOT / "docs/recipes.md").read_text()))
     assert seen - sandbox.env.keys() == listed - {"TRAINCTL_LAUNCH"}

@@ -38,7 +38,8 @@ class Agents:
         command = [*command, "--requeue", str(self._requeues), "--stop-file", self._stop_file]
         command += ["--verdict-file", f"{self._folder}/verdict-{node}"]
         command += ["--outcome-file", f"{self._folder}/outcome-{node}"]
-        self._pids[node] = os.posix_spawn(command[0], command, {**os.environ, **env}, setpgroup=0)
+        # In a session of its own, or a stopped agent would get HUP when this process is killed.
+        self._pids[node] = os.posix_spawn(command[0], command, {**os.environ, **env}, setsid=True)
         os.close(held)
         self._selector.register(gone, selectors.EVENT_READ, node)
 

@@ -70,21 +70,25 @@ class History:
         return sorted(filter(None, events), key=lambda event: (event.attempt, event.time))
 
     def _first_run_id(self) -> str:
-        path = self._folder.first_run
-        with contextlib.suppress(OSError, ValueError), open(path) as file:
-            if known := file.read().strip():
-                return known
-        # Runs of the first release left only their folders.
-        began = {}
+        """Each run keeps a copy, so it outlasts the removal of the first run's artifacts."""
+        if known := _read(self._folder.first_run):
+            return known
+        first = _began_the_folder(self._plan.output_dir) or self._plan.run_id
         with contextlib.suppress(OSError):
-            for run_id in os.listdir(os.path.dirname(path)):
-                plan = os.path.join(RunFolder(self._plan.output_dir, run_id).node(0), "plan.json")
-                with contextlib.suppress(OSError):
-                    began[run_id] = os.path.getmtime(plan)
-        first = min(began, key=began.__getitem__, default=self._plan.run_id)
-        with contextlib.suppress(OSError):
-            _write(path, first.encode() + b"\n")
+            _write(self._folder.first_run, first.encode() + b"\n")
         return first
+
+
+def _began_the_folder(output_dir: str) -> str | None:
+    began = {}
+    with contextlib.suppress(OSError):
+        for run_id in os.listdir(os.path.join(output_dir, "artifacts")):
+            folder = RunFolder(output_dir, run_id)
+            if known := _read(folder.first_run):
+                return known
+            with contextlib.suppress(OSError):  # Runs of the first release left no such file.
+                began[run_id] = os.path.getmtime(os.path.join(folder.node(0), "plan.json"))
+    return min(began, key=began.__getitem__, default=None)
 
 
 def _failures(events: list[Event]) -> tuple[Failure, ...]:
@@ -100,6 +104,12 @@ def _failures(events: list[Event]) -> tuple[Failure, ...]:
         elif isinstance(body, Verdict) and body.failure:
             (agreed if body.agreed else guessed).setdefault(event.attempt, body.failure)
     return tuple(failure.brief() for _, failure in sorted({**guessed, **agreed}.items()))
+
+
+def _read(path: str) -> str:
+    with contextlib.suppress(OSError, ValueError), open(path) as file:
+        return file.read().strip()
+    return ""
 
 
 def _write(path: str, data: bytes) -> None:

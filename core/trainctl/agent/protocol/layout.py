@@ -10,12 +10,12 @@ class RunFolder:
 
     def __init__(self, output_dir: str, run_id: str) -> None:
         self.root = posixpath.join(output_dir, "artifacts", run_id)
-        self.first_run = posixpath.join(output_dir, "artifacts", ".first-run")
-        """Holds the id of the run that began the output folder."""
         self.description = posixpath.join(self.root, "run.json")
         """Who ran what."""
         self.history = posixpath.join(self.root, "history")
         """A spool folder with the run's attempts, restarts and verdicts."""
+        self.first_run = posixpath.join(self.history, "first-run")
+        """Holds the id of the run that began the output folder."""
 
     def node(self, index: int) -> str:
         """The folder of that node's logs and files."""
