@@ -25,10 +25,10 @@ def measure() -> list[Figure]:
         by_hand, ours = medians(
             lambda: timed(["bash", "-c", BY_HAND, str(free_port())], box),
             lambda: timed(["trainctl", "run"], box),
-            rounds=15,
+            rounds=25,
         )
     detail = f"{ours:.2f} s against {by_hand:.2f} s"
-    return [Figure("local all-reduce / two processes by hand", ours / by_hand, 1.2, detail=detail)]
+    return [Figure("local all-reduce / two processes by hand", ours / by_hand, 1.15, detail=detail)]
 
 
 if __name__ == "__main__":

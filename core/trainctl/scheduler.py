@@ -5,6 +5,7 @@ docs/plugins.md gives the agent's command line and exit codes.
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
@@ -126,6 +127,11 @@ class Scheduler(ABC):
     @abstractmethod
     def observe(self, ref: Ref) -> Observation:
         """Read the job, and change nothing: it may be someone else's."""
+
+    def await_end(self, ref: Ref, seconds: float) -> bool:
+        """Pause between two looks. Where the job's end can be felt, return True as it comes."""
+        time.sleep(seconds)
+        return False
 
     def tend(self, ref: Ref) -> None:  # noqa: B027 (optional)
         """Do what only a client can, such as ending a job that cannot go on.

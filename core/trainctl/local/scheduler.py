@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import errno
 import json
+import marshal
 import os
+import select
 import shlex
 import shutil
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import attrs
 
@@ -119,7 +121,6 @@ class LocalScheduler(Scheduler):
         try:
             folder.mkdir(mode=0o700, parents=True)
             (folder / "plan.json").write_text(plan.to_json())
-            (folder / "nodes.json").write_text(json.dumps(request.data))
             (folder / "cancel").write_text("\n" * 32)  # so that a full disk has room for the word
             # The run lives for as long as this pipe has a reader, whatever becomes of process ids.
             os.mkfifo(folder / "alive", 0o600)
@@ -137,7 +138,7 @@ class LocalScheduler(Scheduler):
                         folder,
                         str(alive.fileno()),
                     ],
-                    input=json.dumps(secrets).encode(),
+                    input=marshal.dumps((request.data, json.dumps(secrets))),
                     stdout=log,
                     stderr=log,
                     pass_fds=[alive.fileno()],
@@ -155,7 +156,7 @@ class LocalScheduler(Scheduler):
         alive = _is_alive(ref)
         events = read_events(SpoolFolder(folder / "spool"))
         requeues = len(list(folder.glob("requeued-*")))
-        removed = not (folder / "nodes.json").exists()
+        removed = not (folder / "plan.json").exists()
         if removed and "history" in ref:
             events = [*read_events(SpoolFolder(ref["history"])), *events]
         seen = Observation(state="running", events=events, requeues=requeues, job_id=ref["id"])
@@ -171,6 +172,15 @@ class LocalScheduler(Scheduler):
             forgotten=removed and not cancelled,
             needs_tending=(folder / "secrets.json").exists(),
         )
+
+    def await_end(self, ref: Ref, seconds: float) -> bool:
+        """Linux tells a pipe's writer when its last reader has gone."""
+        with contextlib.suppress(OSError), _open_pipe(ref) as pipe:
+            if sys.platform == "linux":
+                watch = select.poll()
+                watch.register(pipe, select.POLLERR)
+                return bool(watch.poll(seconds * 1000))
+        return super().await_end(ref, seconds)
 
     def tend(self, ref: Ref) -> None:
         """The supervisor removes the secrets, unless it was killed."""
@@ -246,10 +256,14 @@ def _gpu_share(plan: Plan, node: int) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": ",".join(gpus[node * each : (node + 1) * each])}
 
 
+def _open_pipe(ref: Ref) -> BinaryIO:
+    return open(os.open(Path(ref["folder"], "alive"), os.O_WRONLY | os.O_NONBLOCK), "wb")
+
+
 def _is_alive(ref: Ref) -> bool:
     folder = Path(ref["folder"])
     try:
-        os.close(os.open(folder / "alive", os.O_WRONLY | os.O_NONBLOCK))
+        _open_pipe(ref).close()
     except OSError as error:
         if error.errno not in (errno.ENXIO, errno.ENOENT):
             raise TrainctlError(f"cannot read the run's folder: {error}") from error

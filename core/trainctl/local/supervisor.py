@@ -6,7 +6,7 @@ It is run as a script with the standard library alone, so it starts at once and 
 from __future__ import annotations
 
 import contextlib
-import json
+import marshal
 import os
 import resource
 import selectors
@@ -70,6 +70,9 @@ class Agents:
             outcome = _LOST
             _append(f"{self._folder}/killed-{self._requeues}", f"{node}\n")
         self.outcomes.add(outcome)
+        if outcome == "succeeded":
+            return
+        import json
 
         # The others are told who is gone, so that none waits for `node_timeout`.
         verdict = json.loads(text) if text.endswith("\n") else {}
@@ -121,8 +124,8 @@ def _never_stay_frozen() -> None:
             library.timer_settime(timer, 0, times, None)
 
 
-def supervise(folder: str) -> None:
-    spec = json.loads(_read(f"{folder}/nodes.json"))
+def supervise(folder: str, nodes: list[tuple[list[str], dict[str, str]]], allowed: int) -> None:
+    """`nodes` has each agent's command and variables."""
     interrupted = False
 
     def interrupt(number: int, _: object) -> None:
@@ -130,14 +133,16 @@ def supervise(folder: str) -> None:
         interrupted = True
         agents.signal_all(number)
 
-    for requeues in range(spec["requeues"] + 1):
+    for requeues in range(allowed + 1):
         if requeues:
             open(f"{folder}/requeued-{requeues}", "w").close()
         agents = Agents(folder, requeues)
         signal.signal(signal.SIGTERM, interrupt)
         try:
-            for node, agent in enumerate(spec["nodes"]):
-                agents.start(node, agent["command"], agent["env"])
+            for node, (command, env) in enumerate(nodes):
+                agents.start(node, command, env)
+            if not requeues:
+                _never_stay_frozen()
             agents.wait()
         finally:  # If one cannot be started, the others must not wait for it.
             agents.signal_all(signal.SIGKILL)
@@ -147,19 +152,20 @@ def supervise(folder: str) -> None:
 
 
 def main(folder: str, alive: int) -> None:
-    secrets = sys.stdin.buffer.read()
+    spec, secrets = marshal.loads(sys.stdin.buffer.read())
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.set_inheritable(alive, True)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))
-    with open(os.open(f"{folder}/secrets.json", os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+    with open(os.open(f"{folder}/secrets.json", os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
         file.write(secrets)
     if os.fork():  # The submitter is left with no child to wait for.
         os._exit(0)
     try:
-        _never_stay_frozen()
-        supervise(folder)
+        supervise(
+            folder, [(node["command"], node["env"]) for node in spec["nodes"]], spec["requeues"]
+        )
     finally:
         _append(f"{folder}/ended", "")
         for name in ("secrets.json", "alive"):
@@ -169,3 +175,4 @@ def main(folder: str, alive: int) -> None:
 
 if __name__ == "__main__":
     main(sys.argv[1], int(sys.argv[2]))
+    os._exit(0)  # Followers wait for this.

@@ -50,6 +50,9 @@ class Pace:
         self._due = time.monotonic() + self._gap
         self._gap = min(self._gap * 1.25, self._interval)
 
+    def hurry(self) -> None:
+        self._due = 0.0
+
     def notice(self, events: Sequence[Event]) -> None:
         verdicts = {(event.requeues, event.attempt) for event, _ in of_kind(Verdict, events)}
         if not verdicts <= self._verdicts:
@@ -62,6 +65,7 @@ def follow(
     observe: Callable[[], tuple[Status, Sequence[Event]]],
     reader: LogReader | None,
     interval: float,
+    await_end: Callable[[float], bool],
 ) -> Iterator[Update]:
     """Updates until the run is over. The last one has the result, and comes after every line."""
     pace = Pace(interval)
@@ -89,8 +93,9 @@ def follow(
         pace.notice(logged.events)
         yield attrs.evolve(logged, trouble=unobserved or unread)
         if len(chunk) < _BACKLOG_BYTES:
-            time.sleep(min(interval if unread else pause, pace.left()))
-            pause = min(pause * 1.01, longest)
+            if await_end(min(interval if unread else pause, pace.left())):
+                pace.hurry()
+            pause = min(pause * 1.03, longest)
 
     if reader:
         yield from _drain(reader, interval)

@@ -73,7 +73,7 @@ class Tracker:
 
     def progress(self) -> Iterator[Update]:
         """Follow it without its logs."""
-        return follow(self.observe, None, self.scheduler.poll_interval)
+        return self._follow(None)
 
     def updates(
         self,
@@ -105,7 +105,7 @@ class Tracker:
                 for update in map(Update.of_log, reader.drain()):
                     yield attrs.evolve(update, lines=chosen(update.lines))
             if following:
-                for update in follow(self.observe, reader, self.scheduler.poll_interval):
+                for update in self._follow(reader):
                     yield attrs.evolve(update, lines=chosen(update.lines))
 
     def cancel(self, *, force: bool) -> None:
@@ -125,6 +125,12 @@ class Tracker:
         sys.stdout.flush()
         with self._ref() as ref:
             return self.scheduler.exec(ref, node, command, tty=tty)
+
+    def _follow(self, reader: LogReader | None) -> Iterator[Update]:
+        def await_end(seconds: float) -> bool:
+            return self.scheduler.await_end(self.record.ref, seconds)
+
+        return follow(self.observe, reader, self.scheduler.poll_interval, await_end)
 
     def _observe(self, *, tend: bool) -> tuple[Status, Sequence[Event]]:
         if self._is_being_submitted():
