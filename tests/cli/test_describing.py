@@ -93,3 +93,22 @@ def test_runs_of_a_sweep_are_told_apart_in_a_narrow_column(runs):
     texts = summaries([*runs, info(["other"], name="other")], 16)
     assert len(set(texts)) == len(texts) and texts[-1] == "other"
     assert max(map(len, texts)) <= 24
+
+
+def test_ls_shows_a_script_as_typed_and_the_settings_that_a_sweep_varies(sandbox):
+    sandbox.recipe(run="echo train.py")
+    sandbox.cli("run", "--set", "name=alone", code=0)
+    for rate in ("0.1", "0.2"):
+        sandbox.cli("run", "--set", f"env.LR={rate}", code=0)
+    _, second, first, alone = sandbox.cli("ls", code=0).stdout.splitlines()
+    assert "LR=0.1" in first and "LR=0.2" in second
+    assert "  echo train.py  " in alone
+
+
+@pytest.mark.parametrize("damage", [{"started": "x"}, {"hosts": [1]}, {"attempts": None}])
+def test_ls_names_a_record_whose_result_is_damaged(sandbox, damage):
+    sandbox.cli("run", "--", "true", code=0)
+    (path,) = (sandbox.state / "runs").iterdir()
+    record = json.loads(path.read_text())
+    path.write_text(json.dumps({**record, "result": {**record["result"], **damage}}))
+    assert f"{path} is damaged" in sandbox.cli("ls", code=0).stderr

@@ -18,12 +18,20 @@ def parent(pid):
 
 def family(harness, run_id, node=0):
     (agent,) = harness.agent_pids(run_id, node)
-    return {"agent": agent, "guardian": parent(agent), "supervisor": parent(parent(agent))}
+    guardian = parent(agent)
+    children = Path(f"/proc/{guardian}/task/{guardian}/children").read_text().split()
+    (watchdog,) = set(map(int, children)) - {agent}
+    supervisor = parent(guardian)
+    return {"agent": agent, "guardian": guardian, "watchdog": watchdog, "supervisor": supervisor}
 
 
 @pytest.mark.parametrize(
     ("frozen", "phase"),
-    [("agent", "run"), ("agent guardian", "setup"), ("agent guardian supervisor", "finalize")],
+    [
+        ("agent", "run"),
+        ("agent guardian watchdog", "setup"),
+        ("agent guardian supervisor", "finalize"),
+    ],
 )
 def test_a_lone_node_that_is_frozen_is_lost_and_requeued(harness, frozen, phase):
     held = 'touch "$SHARED/up"; if [ "$TRAINCTL_ATTEMPT" = 0 ]; then sleep 3600; fi'
@@ -63,12 +71,26 @@ def test_a_run_ends_without_its_supervisor(harness, number):
     assert not list(harness.sandbox.state.rglob("secrets.json"))
 
 
+def test_a_blip_while_the_supervisor_is_killed_ends_nothing(harness):
+    harness.sandbox.recipe(run=f"{UP}; {AWAIT_GO}")
+    run_id = harness.submit()
+    harness.await_files("up0-0")
+    pids = family(harness, run_id)
+    with harness.cut_off(run_id, 0):
+        eventually(lambda: ") T " in Path(f"/proc/{pids['agent']}/stat").read_text(), "the stop")
+        os.kill(pids["supervisor"], signal.SIGKILL)
+        eventually(lambda: parent(pids["guardian"]) != pids["supervisor"], "the supervisor's end")
+    (harness.shared / "go").touch()
+    assert harness.sandbox.wait(run_id)["state"] == "succeeded"
+
+
 def test_nothing_outlives_the_killing_of_both_of_an_agents_processes(harness):
     script = f"""
     beat='while :; do echo "$TRAINCTL_ATTEMPT" >> "$SHARED/ticks"; sleep 0.02; done'
     if [ "$TRAINCTL_ATTEMPT" = 1 ]; then echo 1 >> "$SHARED/ticks"; sleep 0.5; exit; fi
     setsid bash -c "$beat" &
     env -u TRAINCTL_SCRATCH_DIR bash -c "$beat" &
+    setsid env -u TRAINCTL_SCRATCH_DIR bash -c "$beat" &
     {UP}; wait
     """
     harness.sandbox.recipe(run=script)

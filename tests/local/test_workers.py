@@ -43,13 +43,14 @@ def test_a_missing_torchrun_says_what_to_do(sandbox):
 
 def test_launcher_none_inherits_no_rank(sandbox):
     sandbox.env.update(RANK="9", PET_NNODES="7", SLURM_LOCALID="0", SLURM_JOB_ID="5")
+    sandbox.env["TRAINCTL_GIT_COMMIT"] = "of the submitting job"
     sandbox.recipe(nodes=2, procs_per_node=4, launcher="none", run=[*PYTHON, "-c", SHOW_ENV])
     lines = sandbox.cli("run", code=0).stdout.splitlines()
     assert sorted(line[:8] for line in lines) == ["[node 0]", "[node 1]"]
     env = json.loads(lines[0][9:])
     assert not {"RANK", "LOCAL_RANK", "PET_NNODES", "SLURM_LOCALID", "TRAINCTL_TOKEN"} & env.keys()
     assert (env["MASTER_ADDR"], env["TRAINCTL_WORLD_SIZE"]) == ("127.0.0.1", "8")
-    assert env["SLURM_JOB_ID"] == "5"
+    assert env["SLURM_JOB_ID"] == "5" and "TRAINCTL_GIT_COMMIT" not in env
 
 
 def test_expand_is_filled_in_for_each_worker(sandbox):

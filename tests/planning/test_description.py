@@ -129,3 +129,10 @@ def test_a_git_source_is_its_own_commit(planner):
 def test_a_job_gets_its_commit(sandbox):
     head = commit(sandbox, {"trainctl.yaml": "run: [printenv, TRAINCTL_GIT_COMMIT]"})
     assert head in sandbox.cli("run", code=0).stdout
+
+
+@pytest.mark.parametrize("value", ["hunt3r2", " hunt3r2\n"])
+def test_a_secret_too_short_to_be_refused_is_still_not_described(planner, monkeypatch, value):
+    monkeypatch.setenv("KEY", value)
+    plan = planner("run: t\nsecrets: [KEY]", args=["--password", "hunt3r2"])
+    assert "hunt3r2" not in json.dumps(plan.description)

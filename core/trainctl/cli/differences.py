@@ -4,31 +4,35 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 from trainctl.model.status import RunInfo
-from trainctl.runs.wording import printable
+from trainctl.runs.wording import command, printable
 
 _LONGEST_PART = 20
 # Each run is compared with this many of its neighbours, so that a long listing stays quick.
 _NEIGHBOURS = 50
+_SHOWN_ELSEWHERE = ("run", "name", "nodes", "labels")
 
 
 class _Part(NamedTuple):
-    """A flag with its value, a label, or another word of the command."""
+    """A flag with its value, a label, a setting, or another word of the command."""
 
     text: str
     position: int = 0
     """Among the other words, whose order matters; for a flag, how often it came before."""
 
 
-def summaries(runs: Sequence[RunInfo], width: int) -> list[str]:
-    """For each run, how its command and labels differ from its namesakes', or else the command.
+def summaries(
+    runs: Sequence[RunInfo], width: int, descriptions: Sequence[Mapping[str, Any] | None] = ()
+) -> list[str]:
+    """For each run, how it differs from its namesakes, or else its command.
 
     A summary is wider than `width` only where two runs would otherwise look alike.
     """
-    parts = [_parts(run) for run in runs]
+    parts = [[*_parts(run), *_settings(told)] for run, told in zip_longest(runs, descriptions)]
     sets = [frozenset(own) for own in parts]
     texts = []
     for index, run in enumerate(runs):
@@ -44,7 +48,7 @@ def shortened(text: str, width: int) -> str:
 
 
 def _words(run: RunInfo) -> list[str]:
-    return " ".join(run.command or ()).split()  # A script's words count one by one.
+    return " ".join(command(run)).split()  # A script's words count one by one.
 
 
 def _parts(run: RunInfo) -> list[_Part]:
@@ -63,6 +67,24 @@ def _parts(run: RunInfo) -> list[_Part]:
         before[kind] += 1
     labels = (f"{name}={value}" for name, value in (run.labels or {}).items())
     return [*parts, *(_Part(printable(label)) for label in labels)]
+
+
+def _settings(description: Mapping[str, Any] | None) -> Iterator[_Part]:
+    """The recipe's keys and the options, each as `--set` or `-o` would give it."""
+
+    def flattened(name: str, value: Any) -> Iterator[_Part]:
+        if isinstance(value, dict):
+            for key, item in value.items():
+                if key not in ("origin", *(() if name else _SHOWN_ELSEWHERE)):
+                    yield from flattened(f"{name}.{key}".lstrip("."), item)
+        elif isinstance(value, list):
+            for item in value:
+                yield from flattened(name, item)
+        elif value is not None:
+            yield _Part(printable(f"{name.removeprefix('env.')}={value}"))
+
+    for group in ("recipe", "options"):
+        yield from flattened("", (description or {}).get(group))
 
 
 def _is_flag(word: str) -> bool:

@@ -4,8 +4,8 @@ import itertools
 import shutil
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import attrs
 import click
@@ -33,6 +33,7 @@ class _Row(NamedTuple):
     status: Status
     state: str
     """The status's, or `unknown`."""
+    description: Mapping[str, Any] | None
 
 
 @click.command("ls")
@@ -66,14 +67,16 @@ def _rows(runs: Iterable[Tracker]) -> Iterator[_Row]:
         if problem is None:
             try:
                 status = run.look()
-                yield _Row(status, status.state)
+                yield _Row(status, status.state, run.record.description)
                 continue
             except TrainctlError as error:
                 problem = str(error)
             warn(f"the state of run {run.info.id} is unknown: {problem}")
             if time.monotonic() - asked > _SLOW_REFUSAL:
                 silent[place] = problem
-        yield _Row(status_for(run.info, "pending", reason=problem), "unknown")
+        yield _Row(
+            status_for(run.info, "pending", reason=problem), "unknown", run.record.description
+        )
 
 
 def _columns(rows: Sequence[_Row]) -> dict[str, Sequence[str]]:
@@ -97,7 +100,8 @@ def _columns(rows: Sequence[_Row]) -> dict[str, Sequence[str]]:
             del columns[name]
     room = _room_beside(columns) - _ROOM_FOR_DETAIL
     width = min(max(room, _NARROWEST_COMMAND), _WIDEST_COMMAND)
-    columns["COMMAND"] = [text or "-" for text in summaries(runs, width)]
+    texts = summaries(runs, width, [row.description for row in rows])
+    columns["COMMAND"] = [text or "-" for text in texts]
     if _room_beside(columns) < -len(_GAP):  # To tell runs apart matters more.
         del columns["ELAPSED"]
     room = _room_beside(columns)

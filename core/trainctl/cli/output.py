@@ -13,9 +13,8 @@ from typing import Any
 import attrs
 import click
 
-from trainctl.model.fields import format_duration
 from trainctl.model.status import Failure, Status
-from trainctl.runs.wording import place, printable, printable_lines
+from trainctl.runs.wording import elapsed, place, printable, printable_lines
 
 _COLOURS = {"succeeded": "green", "failed": "red", "running": "cyan", "pending": "yellow"}
 _EVIDENCE_LINES_AFTER_A_RUN = 20
@@ -99,10 +98,12 @@ def headline(status: Status) -> Styled:
     text = printable(f"run {status.id} ({status.name}) {verb}") + coloured(status.state)
     if status.state == "failed":
         text += f" with exit code {status.exit_code}"
-    if status.attempts > 1:
-        text += f" {'after' if status.done else 'in the last of'} {status.attempts} attempts"
-    if status.state == "succeeded" and status.ended:
-        text += f" in {format_duration(max(status.ended - status.created, 0))}"
+    if status.attempts > 1 and status.done:
+        text += f" after {status.attempts} attempts"
+    elif status.attempts > 1:
+        text += f", in attempt {status.attempts}"
+    if status.state == "succeeded" and (took := elapsed(status)):
+        text += f" in {took}"
     return Styled(f"{text}: {one_line(status.reason)}" if status.reason else text)
 
 

@@ -15,7 +15,9 @@ import sys
 import time
 
 _FORCE_PATIENCE = 15.0
+_ORPHAN_PATIENCE = 5.0
 _WAKE_EVERY = 2
+_PR_SET_CHILD_SUBREAPER = 36
 _LOST = "node_lost"
 """The outcome that is requeued. `preempted` is not: here TERM comes from a person or a shutdown."""
 
@@ -124,6 +126,26 @@ def _never_stay_frozen() -> None:
             library.timer_settime(timer, 0, times, None)
 
 
+def _adopt_orphans() -> None:
+    """On Linux, whatever outlives a killed agent then becomes this process's child."""
+    with contextlib.suppress(ImportError, OSError, AttributeError):
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _kill_orphans() -> None:
+    deadline = time.monotonic() + _ORPHAN_PATIENCE
+    while orphans := _read(f"/proc/self/task/{os.getpid()}/children").split():
+        for pid in map(int, orphans):
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, os.WNOHANG)
+        if time.monotonic() > deadline:  # It is stuck in the kernel, and will never run again.
+            return
+        time.sleep(0.01)
+
+
 def supervise(folder: str, nodes: list[tuple[list[str], dict[str, str]]], allowed: int) -> None:
     """`nodes` has each agent's command and variables."""
     interrupted = False
@@ -143,9 +165,11 @@ def supervise(folder: str, nodes: list[tuple[list[str], dict[str, str]]], allowe
                 agents.start(node, command, env)
             if not requeues:
                 _never_stay_frozen()
+                _adopt_orphans()
             agents.wait()
         finally:  # If one cannot be started, the others must not wait for it.
             agents.signal_all(signal.SIGKILL)
+            _kill_orphans()
         cancelled = "cancelled" in _read(f"{folder}/cancel")
         if interrupted or cancelled or agents.outcomes != {_LOST}:
             return

@@ -21,6 +21,8 @@ from trainctl.model.fields import (
 from trainctl.model.items import Step
 
 MAX_NODES = 16384
+BASH = ("bash", "-eo", "pipefail", "-c")
+"""What runs a `run` that is a script."""
 
 
 def _subfolder(value: str) -> None:

@@ -17,6 +17,7 @@ from trainctl.planning.secrets import sought_values
 from trainctl.registry import own_version
 
 _MASK = "***"
+_SHORTEST_MASKED = 4  # as in the job's output
 # The second form is a password with a bare slash in it, told from a port by not being a number.
 # What comes before an image's digest is no login.
 _LOGIN = r"(\w{1,16})://([^/\s]*|[^/:\s\[]*:(?!\d+/)\S*)@(?!sha\d+:)"
@@ -24,7 +25,8 @@ _VARIABLE = r"\$(\{\w+\}|[A-Z_][A-Z0-9_]*)"
 
 
 def describe(resolved: Resolved, labels: Sequence[Label]) -> Submitted:
-    secrets = sorted((value for _, value in sought_values(resolved.job)), key=len, reverse=True)
+    values = (value for _, value in sought_values(resolved.job, _SHORTEST_MASKED))
+    secrets = sorted(values, key=len, reverse=True)
 
     def masked(value: Any) -> Any:
         return _masked(to_data(value), secrets)

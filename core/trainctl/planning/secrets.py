@@ -52,15 +52,15 @@ def _read(secret: Secret) -> str | None:
     return data.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
 
 
-def sought_values(job: Job) -> Iterator[tuple[Secret, str]]:
-    """The secrets whose values can be looked for in other text."""
+def sought_values(job: Job, shortest: int = _SHORTEST_SOUGHT) -> Iterator[tuple[Secret, str]]:
+    """The secrets whose values can be looked for in other text, less the space around them."""
     for secret in job.secrets:
-        value = None
+        value = ""
         # A pipe can be read only once, and submitting reports a file that cannot be read.
         if not secret.file or os.path.isfile(secret.file):
             with contextlib.suppress(UsageError):
-                value = _read(secret)
-        if value and len(value) >= _SHORTEST_SOUGHT:
+                value = (_read(secret) or "").strip()
+        if len(value) >= shortest:
             yield secret, value
 
 

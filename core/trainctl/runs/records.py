@@ -125,7 +125,18 @@ def _result_from_json(data: dict[str, Any]) -> Status:
         data["failures"] = tuple(from_json(Failure, each) for each in data["failures"])
     if data.get("hosts") is not None:
         data["hosts"] = tuple(data["hosts"])
-    return checked(from_json(Status, data))
+    status = checked(from_json(Status, data))
+    for part in filter(None, (status.failure, *(status.failures or ()))):
+        if not all(isinstance(text, str) for text in (part.message, part.evidence, part.advice)):
+            raise ValueError("a failure's text has the wrong type")
+    numbers = (status.exit_code, status.ended, status.started, status.step, status.last_output)
+    if (
+        not all(isinstance(number, int | float | None) for number in numbers)
+        or not all(isinstance(text, str | None) for text in (status.reason, *(status.hosts or ())))
+        or not isinstance(status.attempts, int)
+    ):
+        raise ValueError("a field of its result has the wrong type")
+    return status
 
 
 def checked(info: Info) -> Info:

@@ -7,6 +7,7 @@ import shlex
 import time
 
 from trainctl.model.fields import format_duration
+from trainctl.model.job import BASH
 from trainctl.model.status import Failure, RunInfo, Status
 
 # Controls, what reorders or breaks a line, and the surrogates that stand for undecodable bytes.
@@ -29,9 +30,19 @@ def printable_lines(text: str) -> str:
 def elapsed(status: Status) -> str | None:
     """From when the nodes joined, or where that is not known, from the submission."""
     end = status.ended if status.done else time.time()
-    if end is None or not status.attempts:
+    last_sign = end or status.last_output  # An agent that is killed leaves no time of its end.
+    if last_sign is None or not status.attempts:
         return None
-    return format_duration(max(end - (status.started or status.created), 0))
+    took = format_duration(max(last_sign - (status.started or status.created), 0))
+    return took if end else f"over {took}"
+
+
+def command(info: RunInfo) -> tuple[str, ...]:
+    """A script stands for itself, without the bash that trainctl runs it with."""
+    words = info.command or ()
+    if words[:4] == BASH and words[5:6] == ("trainctl",):
+        return (words[4].strip().removesuffix(' "$@"'), *words[6:])
+    return words
 
 
 def commit(info: RunInfo) -> str | None:

@@ -11,6 +11,7 @@ from trainctl.registry import Registry
 from trainctl.runs.result import status_of
 from trainctl_k8s.run import cancel
 from trainctl_k8s.run.address import Address
+from trainctl_k8s.run.assessment import Missing
 from trainctl_k8s.run.handle import Ending, Handle
 from trainctl_k8s.run.observe import assess
 from trainctl_k8s.run.tend import tend
@@ -291,3 +292,14 @@ def test_a_pod_that_has_gone_still_names_its_host():
     cluster.lists["pods"] = [exited(0, 125, verdict(0, "node_lost"))]
     cluster.top["status"]["conditions"] = [{"type": "Failed", "status": "True"}]
     assert observe(job).hosts == ["host-0", "host-1"]
+
+
+def test_storage_is_asked_for_what_a_cut_or_vanished_verdict_lacks():
+    def missing(pods, condition):
+        return assess(handle(Cluster(pods, [{"type": condition}]))).missing
+
+    earlier = [{"kind": "exit", "message": ""}] * 2
+    for attempt, expected in ((2, Missing.NOTHING), (5, Missing.DETAILS)):
+        said = {**verdict(0), "attempt": attempt, "failures": earlier}
+        assert missing([exited(node, 1, said) for node in (0, 1)], "Failed") is expected
+    assert missing([], "Complete") is Missing.DETAILS

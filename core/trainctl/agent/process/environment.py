@@ -13,7 +13,7 @@ Exports = Dict[str, Optional[str]]
 # Another launcher's idea of the job would mislead a worker, as would Slurm's of its one task.
 _INHERITED = re.compile(
     r"(LOCAL_|GROUP_|ROLE_|NODE_)?RANK|(LOCAL_|GROUP_|ROLE_)?WORLD_SIZE|MASTER_(ADDR|PORT)"
-    r"|PET_\w+|TORCHELASTIC_\w+|TRAINCTL_(TOKEN|LAUNCH)"
+    r"|PET_\w+|TORCHELASTIC_\w+|TRAINCTL_(TOKEN|LAUNCH|GIT_COMMIT)"
     r"|SLURM_(PROCID|LOCALID|GTIDS|NTASKS|NPROCS|NTASKS_PER_NODE|TASK_PID|STEP_NUM_TASKS)"
     r"|PMI_(RANK|SIZE|FD)|PMIX_RANK|OMPI_COMM_WORLD_\w+"
 )

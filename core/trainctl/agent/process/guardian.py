@@ -166,6 +166,8 @@ def _watch(agent: int, watchdog: int | None, from_agent: int) -> int:
         reap()
         if watchdog in codes and tree.is_zombie(agent):
             break
+        if watchdog and watchdog not in codes:  # Frozen too, it would never end a frozen agent.
+            tree.send(watchdog, signal.SIGCONT)
     os.set_blocking(from_agent, False)
     said = b""
     with contextlib.suppress(BlockingIOError):

@@ -6,9 +6,8 @@ import re
 from collections.abc import Sequence
 
 from trainctl.errors import UsageError
-from trainctl.model.job import Expand
+from trainctl.model.job import BASH, Expand
 
-_BASH = ("bash", "-eo", "pipefail", "-c")
 _TOKEN = (
     r"""(?s)(?P<literal>\\.|'[^']*')|(?P<quoted>"(?:[^"\\]|\\.)*")|(?P<comment>(?<!\S)\#[^\n]*)"""
     r"""|(?P<inner>\$\([^()]*\)|\$\{[^{}]*\})|(?P<syntax>[\n;&|<>()`'"\\])|(?P<word>\$@|.)"""
@@ -31,7 +30,7 @@ def worker_command(
                 f"{where}: `run` is more than one simple command, so the arguments after `--` "
                 'have no place in it; write "$@" where they belong'
             )
-    return (*_BASH, run, "trainctl", *args)
+    return (*BASH, run, "trainctl", *args)
 
 
 def _simple_command(tokens: list[tuple[str | None, str]]) -> str | None:

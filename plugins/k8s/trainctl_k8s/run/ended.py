@@ -22,12 +22,14 @@ def by_itself(job: Handle, top: Json, pods: list[Pod]) -> Assessment:
     final = final_condition(top)
     if final and not pods and has_succeeded(job.lineage(top)[0][-1]):
         events = [job.success or _success(final)]
-        return Assessment(Observation(state="ended", events=events, hosts=job.last_hosts()))
+        seen = Observation(state="ended", events=events, hosts=job.last_hosts())
+        is_whole = job.success and not _was_cut(events)
+        return Assessment(seen, missing=Missing.NOTHING if is_whole else Missing.DETAILS)
     events, failure, missing = verdicts(job, pods), cause(pods), Missing.NOTHING
     if final and not has_succeeded(top) and not failure and not events:
         failure = _vanished(job, final)
         missing = Missing.DETAILS if failure.kind == "time_limit" else Missing.RESULT
-    elif not has_last_word(events) and (not pods or were_replaced(pods)):
+    elif _was_cut(events) or (not has_last_word(events) and (not pods or were_replaced(pods))):
         missing = Missing.DETAILS
     seen = Observation(
         state="ended",
@@ -76,6 +78,12 @@ def own_verdicts(job: Handle) -> list[Event]:
 def has_last_word(events: Iterable[Event]) -> bool:
     """Whether some agent has said how the whole run ended."""
     return any(event["type"] == "verdict" and not event.get("requeue") for event in events)
+
+
+def _was_cut(verdicts: Iterable[Event]) -> bool:
+    """Whether earlier failures were left out, to fit a pod's termination message."""
+    agreed = (verdict for verdict in verdicts if verdict.get("agreed"))
+    return any(len(each.get("failures") or ()) < each.get("attempt", 0) for each in agreed)
 
 
 def _requeues(job: Handle, pods: Sequence[Pod]) -> int:

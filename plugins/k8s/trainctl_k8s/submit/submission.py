@@ -64,6 +64,8 @@ class Submission:
         import yaml
 
         class Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
+            """YAML's writer, which spells a repeated value out."""
+
             def ignore_aliases(self, data: object) -> bool:
                 return True
 
