@@ -94,7 +94,9 @@ class SlurmHarness(Harness):
     def queued(self):
         """The jobs of this harness that Slurm has not finished with."""
         lines = self.lab.slurm("squeue", "-h", "-o%i %T %Z").splitlines()
-        return [line for line in lines if str(self.sandbox.root) in line]
+        return [
+            line for line in lines if f" {self.workdir}/" in line or str(self.sandbox.root) in line
+        ]
 
     def close(self):
         for line in self.queued():

@@ -42,7 +42,8 @@ class Attempts:
         self._nodes = nodes
         self._seen = seen
         self._hosts = _hosts_by_attempt(self.events)
-        if seen.hosts and self.count and seen.requeues == self.requeues:
+        # A scheduler that replaces single nodes counts fewer requeues than the agents do.
+        if seen.hosts and self.count and seen.requeues <= self.requeues:
             # A released agent knows only the kernel's name for its host, which may be a pod's.
             self._hosts[self.count - 1].update(_by_node(seen.hosts))
         for event, start in of_kind(AttemptStart, self.events):
