@@ -2,12 +2,15 @@
 
 import ast
 import json
+import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
 import trainctl
 from agent.scripts import UP, codes
+from trainctl.agent.process import guardian
 
 BUG = """
 import importlib, os
@@ -84,3 +87,21 @@ def test_a_rule_that_the_nodes_python_cannot_compile_hides_no_failure(agents, py
     failure = agents.events("verdict")[0]["failure"]
     assert (failure["kind"], failure["evidence"]) == ("exit", "code 12")
     assert r"code \d++" in failure["advice"]
+
+
+def test_the_watchdog_takes_a_torn_line_for_a_heartbeat_and_never_for_a_group():
+    """As when its `read` times out part way through."""
+    with (
+        subprocess.Popen(["sleep", "60"], start_new_session=True) as agent,
+        subprocess.Popen(["sleep", "60"], start_new_session=True) as stranger,
+    ):
+        words = ["watchdog", str(agent.pid), str(agent.pid), "2", "no-such-mark"]
+        command = ["bash", "-c", guardian._WATCHDOG, *words]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0) as watchdog:
+            for piece in (*[b"bea"] * 12, b"\n+%d +%d9\ndone\n" % (stranger.pid, stranger.pid)):
+                watchdog.stdin.write(piece)
+                time.sleep(0.3)
+        alive = [process.poll() is None for process in (agent, stranger)]
+        agent.kill()
+        stranger.kill()
+    assert alive == [True, True]

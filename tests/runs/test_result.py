@@ -5,10 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainctl import Failure, Observation, RunInfo
+from trainctl.agent.protocol.verdicts import Verdict
 from trainctl.report.page import LogDigest, render_page
 from trainctl.runs.events import typed_events
 from trainctl.runs.follow import Update
-from trainctl.runs.result import status_of
+from trainctl.runs.result import decide, status_of
 
 INFO = RunInfo(
     id="abc", name="n", backend="b", scheduler="s", target=None, nodes=4, output_dir="/o", created=1
@@ -257,3 +258,11 @@ def test_no_malformed_event_causes_a_traceback_or_a_success(data, state):
     digest.read([Update(events=typed_events(events))])
     if data.draw(st.integers(0, 9)) == 0:  # A page takes a while to make.
         render_page(status, digest)
+
+
+def test_a_cancel_that_no_agent_saw_has_the_usual_exit_code():
+    marked = Verdict("cancelled")  # as a client stores it for a job that never started
+    assert decide(Observation(state="ended", cancelled=True), marked, None)[:2] == (
+        "cancelled",
+        143,
+    )

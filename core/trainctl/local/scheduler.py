@@ -146,8 +146,9 @@ class LocalScheduler(Scheduler):
                     check=True,
                 )
         except (OSError, subprocess.CalledProcessError) as error:
+            cause = str(error) if isinstance(error, OSError) else "its supervisor was killed"
             raise TrainctlError(
-                f"cannot start the run in {folder}: {_last_words(folder) or error}"
+                f"cannot start the run in {folder}: {_last_words(folder) or cause}"
             ) from error
         return request.ref
 

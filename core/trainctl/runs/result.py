@@ -53,8 +53,8 @@ def decide(seen: Observation, verdict: Verdict | None, broke_off: str | None) ->
     if verdict and verdict.state == "succeeded":
         return Result("succeeded", 0)
 
-    code = (verdict and verdict.exit_code) or CANNOT_RUN
     agents_cancelled = bool(verdict and verdict.state == "cancelled")
+    code = (verdict and verdict.exit_code) or (_TERMINATED if agents_cancelled else CANNOT_RUN)
     failure = None
     if verdict and verdict.failure and not agents_cancelled:
         failure = public_failure(verdict.failure._replace(exit_code=code))

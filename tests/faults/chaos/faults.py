@@ -125,7 +125,8 @@ def delete_job(trial, node):
     if trial.case.scheduler == "slurm":
         return _scancel(trial.harness)
     which = (trial.case.scheduler, f"--selector=trainctl/run={trial.run_id}")
-    return bool(trial.harness.namespace.kubectl("delete", *which, "--wait=false", "-oname"))
+    deleted = trial.harness.namespace.kubectl("delete", *which, "--wait=false", "-oname")
+    return trial.run_id in deleted  # It also says so when there is none yet.
 
 
 def cancel(trial, node, *flags):

@@ -62,7 +62,8 @@ def allowed_endings(case, strikes):
     if _named(strikes, "delete_job"):
         # Agents cannot tell a deletion from an eviction. Slurm itself says that it was cancelled.
         yield from (UNKNOWN, PREEMPTED) if case.on_kubernetes else (CANCELLED,)
-    if any(strike.moment == "submission" for strike in _named(strikes, "kill_client")):
+    submitters = _named(strikes, "kill_client", "kill_supervisor")
+    if any(strike.moment == "submission" for strike in submitters):
         yield UNKNOWN
 
 

@@ -19,21 +19,26 @@ from . import tree
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _EXIT_PATIENCE = 5.0
+_BEAT = 0.6
+"""Seconds. It must not fall in step with the watchdog's timeout."""
 
 # It is bash, so that it costs a megabyte, and whatever picks out the agent's processes by name or
 # group misses it. It counts seconds of its own, so a job that is suspended whole is left alone.
-# It reads +GROUP and -GROUP as process groups come and go, empty lines as heartbeats, and `done`.
+# It reads heartbeats, `done`, and +GROUP and -GROUP as process groups come and go. A `read` that
+# times out may lose a byte or half a line, so any byte is a heartbeat, and a group is said twice.
 _WATCHDOG = r"""
 trap '' TERM INT HUP
 agent=$1 guardian=$2 limit=$3 mark=$4 quiet=0 groups=()
 while ((quiet < limit)); do
-    if read -r -t 1 word; then
+    word='' again=''
+    if read -r -t 1 word again; then
         quiet=0
         if [[ $word == done ]]; then break; fi
+        if [[ $word != "$again" ]]; then continue; fi
         if [[ $word == +[1-9]* ]]; then groups[word]=$((-word)); fi
         if [[ $word == -[1-9]* ]]; then unset "groups[$((-word))]"; fi
     elif (($? > 128 || BASH_VERSINFO < 4)); then
-        ((quiet += 1))
+        if [[ $word ]]; then quiet=0; else ((quiet += 1)); fi
     else
         break
     fi
@@ -78,7 +83,8 @@ class Guardian:
     def track(self, group: int, *, alive: bool) -> None:
         """Process groups are how orphans are found where they cannot be adopted."""
         (self._groups.add if alive else self._groups.discard)(group)
-        self._tell_watchdog(b"%+d" % (group if alive else -group))
+        word = b"%+d" % (group if alive else -group)
+        self._tell_watchdog(word + b" " + word)
 
     def check(self) -> None:
         """Never returns once the guardian is dead: what is killed then has not failed."""
@@ -100,7 +106,7 @@ class Guardian:
 
     def _beat_until_orphaned(self, lifeline: int, beat: float) -> None:
         while not select.select([lifeline], [], [], beat)[0]:
-            self._tell_watchdog(b"")
+            self._tell_watchdog(b"beat")
         with self._dying:
             tree.kill_descendants(self._groups)
             os._exit(128 + signal.SIGKILL)
@@ -129,7 +135,7 @@ def guard(frozen_after: float, mark: str) -> Guardian:
     for descriptor in (held, from_agent, beats):
         os.close(descriptor)
     tree.adopt_orphans()
-    return Guardian(lifeline, to_guardian, to_watchdog, min(1.0, frozen_after / 6))
+    return Guardian(lifeline, to_guardian, to_watchdog, min(_BEAT, frozen_after / 6))
 
 
 def _start_watchdog(beats: int, agent: int, frozen_after: float, mark: str) -> int | None:

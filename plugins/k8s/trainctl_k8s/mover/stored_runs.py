@@ -19,7 +19,7 @@ from trainctl_k8s.mover.session import Mover, MoverStartError
 from trainctl_k8s.run.address import Address
 from trainctl_k8s.run.agent_events import event_line
 from trainctl_k8s.run.assessment import Assessment, Missing
-from trainctl_k8s.run.ended import has_last_word
+from trainctl_k8s.run.ended import has_last_word, yields_to_agreement
 from trainctl_k8s.run.handle import Handle
 
 _PATIENCE_SECONDS = 10
@@ -52,12 +52,14 @@ class StoredRuns:
         stored = job.stored_events
         events = [*stored, *(event for event in seen.events if event not in stored)]
         cancelled = seen.cancelled or any(event.get("state") == "cancelled" for event in stored)
+        is_agreed = has_last_word(event for event in stored if event.get("agreed"))
+        is_outdated = is_agreed and seen.failure and yields_to_agreement(seen.failure)
         return attrs.evolve(
             seen,
             events=sorted(events, key=lambda event: event["time"]),
             cancelled=cancelled,
             forgotten=seen.forgotten and not cancelled,
-            failure=None if is_needed and has_last_word(stored) else seen.failure,
+            failure=None if is_outdated or (is_needed and has_last_word(stored)) else seen.failure,
         )
 
     def mark_cancelled(self, job: Handle, description: str) -> None:

@@ -12,7 +12,7 @@ from trainctl_k8s.client.kinds import Json, dig, epoch
 from trainctl_k8s.run.agent_events import last_events
 from trainctl_k8s.run.assessment import Assessment, Missing
 from trainctl_k8s.run.handle import Ending, Handle, final_condition, has_succeeded
-from trainctl_k8s.run.pod_state import Pod, were_replaced
+from trainctl_k8s.run.pod_state import Pod
 
 _FRESH_SECONDS = 120
 _LIKELIEST_CAUSE = ("oom", "image", "step", "unschedulable", "preempted", "node_lost", "unknown")
@@ -29,7 +29,7 @@ def by_itself(job: Handle, top: Json, pods: list[Pod]) -> Assessment:
     if final and not has_succeeded(top) and not failure and not events:
         failure = _vanished(job, final)
         missing = Missing.DETAILS if failure.kind == "time_limit" else Missing.RESULT
-    elif _was_cut(events) or (not has_last_word(events) and (not pods or were_replaced(pods))):
+    elif _was_cut(events) or not has_last_word(events):
         missing = Missing.DETAILS
     seen = Observation(
         state="ended",
@@ -110,11 +110,14 @@ def cause(pods: Sequence[Pod]) -> Failure | None:
     causes = [
         failure
         for pod in pods
-        if (failure := pod.failure())
-        # A pod that says nothing beside an agreed verdict was only cut short or cleared away.
-        and not (agreed and failure.kind in ("unknown", "node_lost", "image"))
+        if (failure := pod.failure()) and not (agreed and yields_to_agreement(failure))
     ]
     return min(causes, key=lambda one: _LIKELIEST_CAUSE.index(one.kind), default=None)
+
+
+def yields_to_agreement(failure: Failure) -> bool:
+    """A pod that says nothing beside an agreed verdict was replaced, cut short or cleared away."""
+    return failure.kind in ("unknown", "node_lost", "image")
 
 
 def _success(final: Json) -> Event:
