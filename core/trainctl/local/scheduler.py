@@ -169,7 +169,7 @@ class LocalScheduler(Scheduler):
             seen,
             state="ended",
             cancelled=cancelled,
-            failure=None if spoke or removed else _silent_end(ref, requeues),
+            failure=None if spoke or removed else _silent_end(ref, requeues, bool(events)),
             forgotten=removed and not cancelled,
             needs_tending=(folder / "secrets.json").exists(),
         )
@@ -291,7 +291,7 @@ def _has_processes(ref: Ref) -> bool:
     return False
 
 
-def _silent_end(ref: Ref, requeues: int) -> Failure:
+def _silent_end(ref: Ref, requeues: int, has_started: bool) -> Failure:
     folder = Path(ref["folder"])
     evidence = _last_words(folder)
     if killed := _read(folder / f"killed-{requeues}").split():
@@ -301,7 +301,7 @@ def _silent_end(ref: Ref, requeues: int) -> Failure:
             kind="node_lost", message=message, node=node, host=ref["host"], evidence=evidence
         )
     return Failure(
-        kind="unknown" if evidence else "node_lost",
+        kind="unknown" if evidence and not has_started else "node_lost",
         message="the agents ended with no result: they were killed, or could not start",
         evidence=evidence,
     )

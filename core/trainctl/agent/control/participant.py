@@ -178,7 +178,8 @@ class Participant:
                 self.go_alone(failures.lost(0, "its agent was started again"))
             return
         self.personal, self.directive = personal, directive
-        if directive.assignment and directive.past:
+        # The next attempt already counts the requeue that a leaving member is about to ask for.
+        if directive.assignment and directive.past and not self.report.leaving:
             self._spool.attempt = directive.assignment.attempt
             self._spool.requeues = directive.assignment.requeues
             self.link.past = directive.past
