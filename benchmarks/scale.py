@@ -15,6 +15,7 @@ from common import Figure, sandbox, show
 
 import trainctl
 from trainctl.agent.control import wire
+from trainctl.agent.control.ports import candidate_ports
 from trainctl.agent.protocol.control import (
     Barrier,
     Directive,
@@ -123,7 +124,7 @@ def _simulated(nodes: int) -> tuple[float, float]:
                     .split()[0]
                 )
                 before = _usage(pid)
-                port = wire.candidate_ports(plan["run_id"])[0]
+                port = candidate_ports(plan["run_id"], plan["ports"])[0]
                 peers = [_Peer(node, port) for node in range(1, nodes)]
                 for number in range(1, BARRIERS + 1):
                     report = Report(Barrier(Stage.PREPARE, number))

@@ -11,6 +11,7 @@ import pytest
 import trainctl
 from agent.scripts import AWAIT_GO, FIRST_ATTEMPT_WAITS, UP, codes
 from trainctl.agent.control import wire
+from trainctl.agent.control.ports import candidate_ports
 
 AS_ON_A_MAC = """
 import os.path, subprocess
@@ -61,7 +62,7 @@ def test_a_taken_port_and_stray_connections_change_nothing(agents):
         nodes=2, run=f'echo "$TRAINCTL_LEADER_PORT" > "$SHARED/port"; {UP}; {AWAIT_GO}'
     )
     with contextlib.ExitStack() as stack:
-        taken = wire.candidate_ports(plan.run_id)[0]
+        taken = candidate_ports(plan.run_id, (20000, 29999))[0]
         with contextlib.suppress(OSError):  # then it is taken already
             stack.enter_context(socket.create_server(("127.0.0.1", taken)))
         both = agents.start(0), agents.start(1)

@@ -6,7 +6,7 @@ from planning.kit import plugin
 from trainctl import Backend, Machine, Rule, nvidia
 from trainctl.builtin import rules
 
-RULES = (*nvidia.trainctl_diagnose(), *rules.trainctl_diagnose())
+RULES = (*nvidia.trainctl_diagnose(), *rules.RULES)
 
 CAUSES = {
     "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB": "nvidia.out_of_memory",
@@ -35,6 +35,9 @@ CAUSES = {
     "OSError: [Errno 28] No space left on device": "core.disk_full",
     "OSError: [Errno 122] Disk quota exceeded": "core.disk_full",
     "code: -98, name: EADDRINUSE, message: address already in use": "core.port_in_use",
+    "OSError: [Errno 24] Too many open files": "core.open_files",
+    "LookupError: setuptools-scm was unable to detect version for /w.": "core.version_from_git",
+    "git.exc.InvalidGitRepositoryError: /w/code": "core.no_repository",
     "ModuleNotFoundError: No module named 'apex'": "core.missing_module",
     "/usr/bin/python3: No module named train": "core.missing_module",
 }

@@ -31,27 +31,28 @@ def test_the_same_early_error_twice_stops_at_once(sandbox, error, attempts):
     assert sandbox.status()["attempts"] == attempts
 
 
-@pytest.mark.parametrize(("queries", "code"), [(3, 0), (10**6, 125)])
-def test_a_restart_waits_for_device_memory(harness, queries, code):
-    """A stand-in nvidia-smi shows the memory in use for some queries after the crash."""
-    box = harness.sandbox
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_a_restart_waits_for_a_devices_processes_and_not_for_ever(harness, comes_back):
+    """A stand-in nvidia-smi lists a process for longer than a device takes to settle."""
+    box, held_for = harness.sandbox, 8 if comes_back else 9999
     box.write(
         "bin/nvidia-smi",
-        '#!/bin/bash\ncase "$*" in *memory.used*) ;; *) exit 1;; esac\n'
-        'if [ -e "$SHARED/asked" ]; then echo >> "$SHARED/asked"; fi\n'
-        f'if [ -s "$SHARED/asked" ] && [ "$(wc -l < "$SHARED/asked")" -le {queries} ]\n'
-        "then echo 70000; else echo 400; fi\n",
+        f"""#!/bin/bash
+        [ -e "$SHARED/crashed" ] && age=$(($(date +%s) - $(<"$SHARED/crashed")))
+        case "$*" in
+            *memory.used*) [[ $age ]] && ((age < {held_for})) && echo 70000 || echo 400 ;;
+            *compute-apps*) if [[ $age ]] && ((age < 8)); then echo 4242; fi ;;
+            *) exit 1 ;;
+        esac""",
         executable=True,
     )
     box.env.update(CUDA_VISIBLE_DEVICES="0", PATH=f"{box.project}/bin:{box.env['PATH']}")
-    script = 'if [ "$TRAINCTL_ATTEMPT" = 0 ]; then touch "$SHARED/asked"; exit 1; fi; wc -l < "$SHARED/asked"'  # noqa: E501
-    grace = "2m" if code == 0 else "1s"
-    box.recipe(restarts=1, skip=["check.devices"], stop={"grace": grace}, run=script)
-    done = harness.run(code=code)
-    if code:
-        assert "69,600 MiB" in done.stderr
-    else:
-        assert int(printed(done.stdout, 0)[0]) == queries + 1
+    script = '[ "$TRAINCTL_ATTEMPT" = 1 ] || { date +%s > "$SHARED/crashed"; exit 1; }\n'
+    script += "nvidia-smi --query-compute-apps=pid"
+    box.recipe(restarts=1, skip=["check.devices"], stop={"grace": "1h"}, run=script)
+    done = harness.run(code=0)
+    assert printed(done.stdout, 0) == []
+    assert ("69,600 MiB" in done.stderr) == (not comes_back)
 
 
 def test_the_cause_is_blamed_and_not_the_peer_that_exits_first(sandbox):

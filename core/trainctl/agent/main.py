@@ -93,10 +93,12 @@ def _run(
 
 
 def _crash_verdict(args: RunArguments, spool: Spool, error: Exception) -> Verdict:
+    from .files.node_files import advice_on
+
     fault = failures.crashed(args.node, threads.traceback_text())
     if isinstance(error, OSError):
         message = f"the agent of node {args.node} failed: {error}"
-        fault = failures.cannot_run(args.node, message).fault
+        fault = failures.cannot_run(args.node, message, advice_on(error)).fault
     fault = fault.with_failure(fault.failure._replace(host=args.host))
     return verdict_on(fault, spool.attempt, spool.requeues, allowed=0)
 

@@ -13,6 +13,7 @@ from .arguments import RunArguments
 from .control import wire
 from .control.link import Link
 from .control.participant import Ending, Participant
+from .control.ports import REHEARSAL, SPARE, candidate_ports
 from .control.stops import Stops
 from .control.transfers import Depot
 from .files.exec_context import context_path, save_context
@@ -72,9 +73,11 @@ class Life:
         self._storage = Storage(plan, processes, self._patience)
         self._files = files = NodeFiles(plan, self._member, scratch, self._storage, spool, masker)
         self._workspace = files.workspace
+        if plan.persist and plan.packs is not None:
+            self._member = self._member._replace(folder=files.workspace.cwd)
         self._node = Node(plan, args.node, scratch, processes, self._environment(secrets))
 
-        address, ports = args.leader, wire.candidate_ports(plan.run_id)
+        address, ports = args.leader, candidate_ports(plan.run_id, plan.ports)
         self._server = self._recorder = depot = None
         if args.node == 0:
             from .control.server import Server
@@ -84,9 +87,7 @@ class Life:
             self._server = Server(
                 plan, digest, self._member, secrets[TOKEN], args.rejoin, args.loopback, depot.serve
             )
-            self._recorder = Recorder(
-                self._server.coordinator, spool, self._storage, self._files.history
-            )
+            self._recorder = Recorder(self._server.coordinator, spool, files)
             address, ports = "127.0.0.1", [self._server.port]
         link = Link(plan, secrets[TOKEN], self._member, address, ports, processes.wake)
         self._run = Participant(plan, self._member, args.rejoin, link, stops, processes, spool)
@@ -161,7 +162,7 @@ class Life:
             raise fault
         port = run.link.port
         self._node.environment.absorb(
-            {"TRAINCTL_LEADER_PORT": str(port), "TRAINCTL_SPARE_PORT": str(port + wire.SPARE)}
+            {"TRAINCTL_LEADER_PORT": str(port), "TRAINCTL_SPARE_PORT": str(port + SPARE)}
         )
 
     def _open_link(self) -> None:
@@ -189,8 +190,8 @@ class Life:
                 if not self._prepare():
                     return
                 if self._plan.restarts or self._args.rejoin:
-                    memory = DeviceMemory(self._node, run)
-                self._workspace.note_workers_starting()
+                    memory = DeviceMemory(self._node, run, self._spool.note)
+                self._files.watch_for_strays()
             elif memory:
                 memory.await_free()
             # The history must have this attempt, or a later allocation would use its number.
@@ -199,6 +200,8 @@ class Life:
             run.await_unless_ending(lambda: run.pending() and run.directive.phase >= Phase.RUNNING)
             attempt = self._assignment.attempt
             run.say(run.report._replace(ready=False))
+            if self._member.folder:
+                self._files.restore_former_folders(attempt)
             self._spool.event(PhaseStart("train"))
             self._save_context()
             Attempt(self._node, run, self._spool, self._workspace, attempt).run()
@@ -234,7 +237,7 @@ class Life:
 
         run, node, steps = self._run, self._node, self._plan.steps
         launch = ["--plan", self._args.plan, "--node", str(node.index), "--leader", node.master]
-        launch += ["--port", str(run.link.port + wire.REHEARSAL), "--scratch", node.scratch]
+        launch += ["--port", str(run.link.port + REHEARSAL), "--scratch", node.scratch]
         run.say(run.report._replace(rehearsing=True))
         rehearse(
             node, run, self._steps, self._workspace, self._storage, steps[number], barrier, launch

@@ -5,8 +5,7 @@ from __future__ import annotations
 import time
 
 from .control.coordinator import Coordinator
-from .files.history import History
-from .files.storage import Storage
+from .files.node_files import NodeFiles
 from .logs.spool import Spool
 from .protocol.control import NO_PROGRESS, Directive
 from .protocol.events import AttemptStart, Body, Restart
@@ -17,13 +16,10 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 2.0, 60.0
 class Recorder:
     """The writer of the events that are about the run, and not about one node."""
 
-    def __init__(
-        self, coordinator: Coordinator, spool: Spool, storage: Storage, history: History
-    ) -> None:
+    def __init__(self, coordinator: Coordinator, spool: Spool, files: NodeFiles) -> None:
         self._coordinator = coordinator
         self._spool = spool
-        self._storage = storage
-        self._history = history
+        self._files = files
         self._latest: tuple[int, AttemptStart] | None = None
         self._progress = NO_PROGRESS
         self._began = self._due = time.monotonic()
@@ -38,6 +34,8 @@ class Recorder:
             if is_new and directive.restarted_for:
                 self._keep(Restart(directive.restarted_for))
             self._keep(latest[1])
+            if folders := self._coordinator.folders:
+                self._files.storage.soon(lambda: self._files.former.record(attempt, folders))
         progress, now = self._coordinator.course.progress, time.monotonic()
         if progress != self._progress and now >= self._due:
             self._progress = progress
@@ -47,4 +45,4 @@ class Recorder:
 
     def _keep(self, body: Body) -> None:
         event = self._spool.event(body)
-        self._storage.soon(lambda: self._history.add(event))
+        self._files.storage.soon(lambda: self._files.history.add(event))

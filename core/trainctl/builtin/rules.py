@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from trainctl.hookspecs import hookimpl
 from trainctl.model.items import Rule
+from trainctl.model.machine import LOCAL
+from trainctl.model.plan import Context
 
 _ELSEWHERE = "This rank lost a peer. The cause is in the log of the rank that ended first."
 
-_RULES = (
+RULES = (
     Rule(
         name="core.fabric",
         pattern=r"check\.(fabric|leader): ",
@@ -40,6 +42,27 @@ _RULES = (
         kind="network",
         advice="Another process has the port. Use $MASTER_PORT, not a fixed one; a program that "
         "starts its own workers needs `launcher: none`.",
+    ),
+    Rule(
+        name="core.open_files",
+        pattern=r"Too many open files",
+        advice="Raise the limit on open files, `ulimit -n`. On Slurm a job gets the limit of the "
+        "shell that submitted it.",
+    ),
+    Rule(
+        name="core.version_from_git",
+        pattern=r"setuptools[-_]scm was unable to detect version"
+        r"|requires either an sdist tarball, or access to an upstream git"
+        r"|Unable to detect version control system",
+        advice="The package takes its version from git, and the nodes get the code without .git. "
+        "Give a version under `env`: SETUPTOOLS_SCM_PRETEND_VERSION for setuptools-scm and "
+        "hatch-vcs, PBR_VERSION for pbr, or POETRY_DYNAMIC_VERSIONING_BYPASS.",
+    ),
+    Rule(
+        name="core.no_repository",
+        pattern=r"fatal: not a git repository.*\Z|InvalidGitRepositoryError"
+        r"|CalledProcessError: Command '\[?'?git\b.* exit status 128",
+        advice="The nodes get the code without .git. Its commit is in $TRAINCTL_GIT_COMMIT.",
     ),
     Rule(
         name="core.missing_module",
@@ -89,6 +112,17 @@ _RULES = (
 )
 
 
+# Where all nodes are one machine, a loopback address is the right one.
+_OF_A_CLUSTER = Rule(
+    name="core.loopback_name",
+    pattern=r"(?i)^(?=.*(gloo|nccl))(?=.*(refused|timed? ?out)).*\b127\.\d+\.\d+\.\d+",
+    kind="network",
+    advice="A node gave its peers a loopback address, as happens when /etc/hosts maps its own "
+    "name to 127.0.1.1. Under `env`, set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to the "
+    "interface that links the nodes, such as eth0.",
+)
+
+
 @hookimpl
-def trainctl_diagnose() -> tuple[Rule, ...]:
-    return _RULES
+def trainctl_diagnose(ctx: Context) -> tuple[Rule, ...]:
+    return (_OF_A_CLUSTER, *RULES) if ctx.family != LOCAL and ctx.job.nodes > 1 else RULES

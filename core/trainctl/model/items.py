@@ -81,6 +81,8 @@ class EnvVar:
     name: str
     value: str = ""
     mode: Literal["set", "default", "prepend", "append", "expand", "unset"] = "set"
+    workers_only: bool = attrs.field(default=False, kw_only=True)
+    """Steps, services and `exec` do not get it."""
     origin: str = attrs.field(default="", kw_only=True)
 
 

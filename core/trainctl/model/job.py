@@ -31,6 +31,15 @@ def _subfolder(value: str) -> None:
         raise ValueError("must name a folder inside the code, not the code itself")
 
 
+def port_range(text: str) -> tuple[int, int]:
+    lowest, _, highest = (part.strip() for part in text.partition("-"))
+    if not (lowest.isdecimal() and highest.isdecimal()):
+        raise ValueError(f"{text!r} must be a range, such as 7000-8999")
+    if not 1024 <= int(lowest) <= int(highest) - 15 <= 65535 - 15:
+        raise ValueError(f"{text} must hold at least 16 ports, between 1024 and 65535")
+    return int(lowest), int(highest)
+
+
 @attrs.frozen(kw_only=True)
 class Expand:
     """Text in which `${NAME}` is filled in for each worker."""
@@ -57,9 +66,14 @@ class Activate:
 
     venv: LocalPath | None = option(None, help="A virtual environment's folder.")
     conda: str | None = option(None, help="A conda environment's name or folder.")
+    uv: str | None = option(
+        None,
+        help="A uv project's folder in the code. Its locked environment is built and entered.",
+        check=inside_code,
+    )
 
     def __attrs_post_init__(self) -> None:
-        exactly_one(self, "venv", "conda")
+        exactly_one(self, "venv", "conda", "uv")
 
 
 @attrs.frozen(kw_only=True)
@@ -92,6 +106,9 @@ class Overlay(Source):
 class Code(Source):
     """What is sent to the nodes."""
 
+    include: tuple[str, ...] = option(
+        (), help="Ignored files to send all the same, as `.gitignore` would name them."
+    )
     overlay: tuple[Overlay, ...] = option((), help="Further trees, by `git` or `path`.")
     cwd: str = option(".", help="The working directory of steps and workers.", check=inside_code)
     pythonpath: tuple[str, ...] = option(
@@ -229,6 +246,9 @@ class Job:
     )
     node_timeout: Duration = option(
         Duration(300), help="A node that is silent for this long is lost.", check=positive
+    )
+    ports: str = option(
+        "20000-29999", help="The TCP ports from which a run takes 16.", check=port_range
     )
     stop: Stop = option(Stop(), help="How workers are stopped.")
     plugins: tuple[str, ...] = option((), help="Further plugins whose hooks apply.")

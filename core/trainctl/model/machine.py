@@ -66,16 +66,19 @@ class Devices:
     """The name by which Kubernetes counts them."""
     memory_query: str | None = None
     """A script that prints the MiB in use, a line a device. A restart waits for it to fall."""
+    process_query: str | None = None
+    """A script that prints the ids of the processes that hold them. That wait ends with them."""
 
 
 def nvidia_gpus(count: int) -> Devices:
+    own = ' ${CUDA_VISIBLE_DEVICES:+--id="$CUDA_VISIBLE_DEVICES"}'
     return Devices(
         kind="gpu",
         count=count,
         files="/dev/nvidia[0-9]*",
         resource="nvidia.com/gpu",
-        memory_query="nvidia-smi --query-gpu=memory.used --format=csv,noheader,nounits"
-        ' ${CUDA_VISIBLE_DEVICES:+--id="$CUDA_VISIBLE_DEVICES"}',
+        memory_query="nvidia-smi --query-gpu=memory.used --format=csv,noheader,nounits" + own,
+        process_query="nvidia-smi --query-compute-apps=pid --format=csv,noheader" + own,
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
@@ -59,6 +60,20 @@ class Context:
     @property
     def world_size(self) -> int:
         return self.job.nodes * self.procs_per_node
+
+
+def cache_folder(ctx: Context, kind: str) -> str | None:
+    """Where the most runs can share what they build. None where no storage lasts."""
+    if ctx.site.storage:
+        return posixpath.join(ctx.site.storage, "cache", kind)
+    if not ctx.output_lasts:
+        return None
+    folder, job = ctx.output_dir, ctx.job
+    is_one_of_many = job.output_root and not job.output_dir
+    if is_one_of_many and posixpath.basename(posixpath.dirname(folder)) == job.name:
+        folder = posixpath.dirname(folder)
+    cache = posixpath.join(folder, ".trainctl-cache")
+    return cache if kind == "steps" else posixpath.join(cache, kind)
 
 
 class Submitted(TypedDict):

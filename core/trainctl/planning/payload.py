@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import json
-import posixpath
-from typing import TYPE_CHECKING
 
 from trainctl.agent.protocol import plan as travelling
 from trainctl.agent.protocol.codec import encode
 from trainctl.model.items import EnvVar, Step
-from trainctl.model.job import Code
-
-if TYPE_CHECKING:
-    from trainctl.model.plan import Plan
+from trainctl.model.job import Code, port_range
+from trainctl.model.plan import Plan, cache_folder
 
 
 def agent_plan(plan: Plan) -> str:
@@ -29,6 +25,8 @@ def agent_plan(plan: Plan) -> str:
         image=job.image if plan.family != "local" else None,
         machine=plan.machine.name,
         memory_query=accelerators.memory_query if accelerators else None,
+        process_query=accelerators.process_query if accelerators else None,
+        ports=port_range(job.ports),
         packs=tuple(pack.digest for pack in plan.code.packs) if plan.code else None,
         cwd=code.cwd,
         pythonpath=code.pythonpath,
@@ -36,7 +34,7 @@ def agent_plan(plan: Plan) -> str:
         mounts={mount.variable: mount.location for mount in plan.mounts},
         output_dir=plan.output_dir,
         output_lasts=plan.output_lasts,
-        cache_dir=_cache_dir(plan),
+        cache_dir=cache_folder(plan, "steps"),
         shared_environment=plan.site.shared_environment,
         env=tuple(map(_variable, plan.env)),
         user_env=tuple(map(_variable, plan.user_env)),
@@ -85,20 +83,6 @@ def _step(step: Step, phase: str) -> travelling.Step:
 
 
 def _variable(variable: EnvVar) -> travelling.Variable:
-    return travelling.Variable(variable.name, variable.value or "", variable.mode, variable.origin)
-
-
-def _cache_dir(plan: Plan) -> str | None:
-    """The place that the most runs share."""
-    if plan.site.storage:
-        return posixpath.join(plan.site.storage, "cache", "steps")
-    if not plan.output_lasts:
-        return None
-    folder = plan.output_dir
-    if (
-        plan.job.output_root
-        and not plan.job.output_dir
-        and posixpath.basename(posixpath.dirname(folder)) == plan.job.name
-    ):
-        folder = posixpath.dirname(folder)
-    return posixpath.join(folder, ".trainctl-cache")
+    return travelling.Variable(
+        variable.name, variable.value or "", variable.mode, variable.origin, variable.workers_only
+    )

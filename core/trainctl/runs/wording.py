@@ -6,13 +6,13 @@ import re
 import shlex
 import time
 
+from trainctl.agent.protocol.failures import without_escapes
 from trainctl.model.fields import format_duration
 from trainctl.model.job import BASH
 from trainctl.model.status import Failure, RunInfo, Status
 
 # Controls, what reorders or breaks a line, and the surrogates that stand for undecodable bytes.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _HOSTS_SHOWN = 8
 
 
@@ -22,8 +22,8 @@ def printable(text: str) -> str:
 
 
 def printable_lines(text: str) -> str:
-    """The same for a program's output, which keeps its lines and tabs and loses its colours."""
-    pieces = re.split(r"([\n\t])", _COLOUR.sub("", text))
+    """The same for a program's output, which keeps its lines and tabs and loses its escapes."""
+    pieces = re.split(r"([\n\t])", without_escapes(text))
     return "".join(piece if piece in ("\n", "\t") else printable(piece) for piece in pieces)
 
 

@@ -192,6 +192,25 @@ class Conformance:
         stdout = harness.run("--resume", first["id"], code=0).stdout
         assert printed(stdout, 0) == printed(stdout, 1) == ["step-50"]
 
+    def test_a_path_stored_through_persist_opens_on_every_node_later(
+        self, harness: Harness
+    ) -> None:
+        script = """
+        if [ -e "out/index$RANK" ]; then
+            cat out/index* | while read -r path; do cat "$path"; done
+            exit
+        fi
+        echo "of $RANK" > "out/ckpt$RANK"
+        echo "$(pwd -P)/out/ckpt$RANK" > "out/index$RANK"
+        until [ -s out/index0 ] && [ -s out/index1 ]; do sleep 0.1; done
+        exit 1
+        """
+        harness.sandbox.recipe(nodes=2, persist=["out"], restarts=1, run=script)
+        restarted = harness.run(code=0).stdout
+        resumed = harness.run("--resume", harness.sandbox.status()["id"], code=0).stdout
+        for stdout in (restarted, resumed):
+            assert printed(stdout, 0)[-2:] == printed(stdout, 1)[-2:] == ["of 0", "of 1"]
+
     def test_a_line_appears_as_it_is_printed(self, harness: Harness) -> None:
         harness.sandbox.write(
             "t.py",

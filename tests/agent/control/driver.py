@@ -9,6 +9,14 @@ from trainctl.agent.protocol.stops import StopWord, stopped
 EPOCH = 1e9
 
 
+class Ports:
+    def pick(self, attempt):
+        return 20003 + attempt
+
+    def was_taken(self, port, failure):
+        return failure.evidence == f"{port} is in use"
+
+
 def plan_with(**keys):
     usual = {"restarts": 0, "requeues": 3, "start_timeout": 1800, "node_timeout": 300}
     fields = {**dict.fromkeys(Plan._fields), **usual, "stop_signal": "SIGTERM", "grace": 120}
@@ -25,7 +33,7 @@ class Run:
             "digest",
             Member(0, "first0", "first0"),
             rejoin,
-            lambda attempt: 20003 + attempt,
+            Ports(),
             lambda: EPOCH + self.now,
         )
         for node in range(present or nodes):

@@ -5,7 +5,7 @@ import collections
 import itertools
 import random
 
-from agent.control.driver import EPOCH, plan_with
+from agent.control.driver import EPOCH, Ports, plan_with
 from trainctl.agent.control.coordinator import TRANSITIONS, Coordinator
 from trainctl.agent.control.membership import FENCE_GRACE
 from trainctl.agent.protocol import failures
@@ -58,7 +58,7 @@ class World:
             "digest",
             self.agents[0].member,
             self.rejoin,
-            lambda attempt: 20003,
+            Ports(),
             lambda: EPOCH + self.now,
         )
         self.completed = set()

@@ -2,6 +2,9 @@ import itertools
 import json
 import os
 import random
+import shlex
+import subprocess
+from urllib.parse import quote, quote_plus
 
 import pytest
 
@@ -60,3 +63,28 @@ def test_placeholders_give_back_the_values():
     assert "k8Jq" not in masker.hide(text)
     assert masker.reveal(masker.hide(text)) == text
     assert "MIIE" not in masker.hide(KEY.strip())
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_secret_is_masked_as_shells_python_and_urls_escape_it(seed):
+    choose = random.Random(seed)
+    odd = choose.choices([*"'\"\\$`!&/+ %#*?;\té日😀", "\\\\", "''"], k=4)
+    value = "pa" + "".join(f"{mark}Zq{number}" for number, mark in enumerate(odd))
+    script = 'set -x; : "$S" "a $S"; set +x; printf "%q\\n" "$S"; declare -p S; echo "${S@Q}"'
+    said = [
+        subprocess.run(
+            ["bash", "-c", script], env={"S": value, "LC_ALL": locale}, stdout=-1, stderr=-2
+        ).stdout
+        for locale in ("C", "C.UTF-8")
+    ]
+    forms = [value, shlex.quote(value), repr(value), ascii(value), repr(value.encode())]
+    forms += [json.dumps(value), json.dumps(json.dumps(value)), repr([repr(value)])]
+    forms += [quote(value), quote(value, safe=""), quote_plus(value), quote(quote(value))]
+    masked = Masker({"S": value}).mask(b"".join(said) + "\n".join(forms).encode())
+    assert b"Zq" not in masked, masked.decode()
+
+
+def test_short_lines_of_a_secret_are_masked_too():
+    masker = Masker({"KEY": "first-line\nAg==\nq7\n}"})
+    out = masker.mask(b"+ echo 'first-line\nAg==\nq7'\nq7\n}\nloss q7 3\n")
+    assert out == b"+ echo '***\n***\n***'\n***\n}\nloss q7 3\n"

@@ -33,6 +33,7 @@ from .blame import Blame
 from .course import Course
 from .hangs import HangWatch
 from .membership import Membership, seat_members
+from .ports import WorkerPorts
 
 TRANSITIONS = {
     Phase.JOINING: (Phase.PREPARING, Phase.ENDING),
@@ -43,6 +44,8 @@ TRANSITIONS = {
     Phase.FINALIZING: (Phase.DECIDED,),
     Phase.DECIDED: (),
 }
+_MOST_EXCUSED = 2
+"""A program that takes the port from itself must not go on for ever."""
 
 
 class Coordinator:
@@ -54,14 +57,14 @@ class Coordinator:
         digest: str,
         own: Member,
         rejoin: bool,
-        pick_port: Callable[[int], int],
+        ports: WorkerPorts,
         wall_time: Callable[[], float],
     ) -> None:
         self._plan = plan
         self._digest = digest
         self._own = own
         self._rejoin = rejoin
-        self._pick_port = pick_port
+        self._ports = ports
         self._wall_time = wall_time
         self._members = Membership(plan)
         self._barriers = Barriers()
@@ -83,6 +86,8 @@ class Coordinator:
         self.course = Course()
         self.latest: tuple[int, AttemptStart] | None = None
         """The latest attempt's number, and its event."""
+        self.folders: tuple[str, ...] = ()
+        """The members' working directories, as of that event."""
 
     # What it says
 
@@ -320,17 +325,23 @@ class Coordinator:
             self._digest, course.attempt, course.requeues, len(seated), master
         )
         hosts = tuple(map(members.host_of, seated))
-        self.latest = course.attempt, AttemptStart(hosts, course.started, course.failures)
-        self._blame.restarts_left = self._plan.restarts - (course.attempt - course.requeues)
+        self.folders = tuple(p.member.folder for p in members.present.values() if p.member.folder)
+        start = AttemptStart(hosts, course.started, course.failures, course.excused)
+        self.latest = course.attempt, start
+        spent = course.attempt - course.requeues - course.excused
+        self._blame.restarts_left = self._plan.restarts - spent
 
     def _start_attempt(self, now: float) -> None:
         self._enter(Phase.RUNNING)
-        self._port = self._pick_port(self.course.attempt)
+        self._port = self._ports.pick(self.course.attempt)
         self._barriers.busy = set(self._seats)
         self._blame.began = self._hangs.quiet_since = now
 
     def _conclude_attempt(self) -> None:
-        mendable = self._loss or (self._blame.cause if self._blame.restartable else None)
+        is_excused = not self._loss and self._lost_its_port()
+        self.course.excused += is_excused
+        may_restart = is_excused or self._blame.restartable
+        mendable = self._loss or (self._blame.cause if may_restart else None)
         if not mendable:
             self._blame.say_if_repeated()
             self._enter(Phase.ENDING)
@@ -340,6 +351,12 @@ class Coordinator:
         self._loss = self._hangs.asked = None
         self._enter(Phase.PREPARING)
         self._assign()
+
+    def _lost_its_port(self) -> bool:
+        cause = self._blame.cause
+        if not cause or cause.grade is not Grade.WORKER or self.course.excused >= _MOST_EXCUSED:
+            return False
+        return self._ports.was_taken(self._port, cause.failure)
 
     def _decide(self) -> None:
         course, cause = self.course, self._blame.cause

@@ -19,6 +19,7 @@ class Course:
     def __init__(self) -> None:
         self.attempt = 0
         self.requeues = 0
+        self.excused = 0
         self.failures: tuple[Failure, ...] = ()
         self.restarted_for: Failure | None = None
         """The last attempt's failure, if it was in this allocation."""
@@ -33,6 +34,7 @@ class Course:
         """Go on from what the members know. The coordinator's own past comes first."""
         self.attempt = max(past.attempt for past in pasts)
         self.requeues = max(past.requeues for past in pasts)
+        self.excused = max(past.excused for past in pasts)
         self.rehearsed |= any(past.rehearsed for past in pasts)
         self.started = min((past.started for past in pasts if past.started), default=wall_time)
         survivors = [past for past in pasts if past.allocated]
@@ -76,4 +78,5 @@ class Course:
             allocated=self.allocated,
             first_run_id=self.first_run_id,
             rehearsed=self.rehearsed,
+            excused=self.excused,
         )

@@ -208,11 +208,12 @@ class Participant:
 
     def _never_reached(self) -> Fault:
         index, timeout = self._member.index, self._plan.start_timeout
+        ports = "-".join(map(str, self._plan.ports))
         failure = Failure(
             "network",
             f"node {index} could not reach node 0 within {timeout:g}s: {self.link.error}",
             index,
-            advice="See whether node 0 started, and that TCP ports 20000-29999 are open between "
+            advice=f"See whether node 0 started, and that TCP ports {ports} are open between "
             "the nodes. `start_timeout` sets the wait.",
         )
         return Fault(Grade.FINAL, failure)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import resource
 import selectors
 import socket
 import time
@@ -16,9 +17,11 @@ from ..protocol.control import Directive, Handshake, Hello, Member, Personal, Re
 from ..protocol.plan import Plan
 from . import wire
 from .coordinator import Coordinator
+from .ports import REHEARSAL, SPARE, WorkerPorts, candidate_ports
 
 _LONGEST_REPORT = 4 << 20
 _HANDSHAKE_PATIENCE = 30.0
+_OWN_FILES = 32
 
 
 class _Peer:
@@ -36,6 +39,13 @@ class _Peer:
         self.personal: Personal | None = None
         self.packed_personal = b""
         self.told = b""
+
+
+def _require_open_files(nodes: int) -> None:
+    limit, needed = resource.getrlimit(resource.RLIMIT_NOFILE)[0], nodes + _OWN_FILES
+    if 0 <= limit < needed:
+        message = f"it needs {needed} open files for {nodes} nodes, and `ulimit -n` is {limit}"
+        raise OSError(message)
 
 
 class Server:
@@ -58,9 +68,12 @@ class Server:
         self._token = token
         self._loopback = loopback
         self._on_transfer = on_transfer
+        _require_open_files(plan.nodes)
         self._listener = self._bind()
         self.port: int = self._listener.getsockname()[1]
-        self.coordinator = Coordinator(plan, digest, own, rejoin, self._worker_port, time.time)
+        self.coordinator = Coordinator(
+            plan, digest, own, rejoin, WorkerPorts(self.port, loopback), time.time
+        )
         self._clock = Clock()
         self._selector = selectors.DefaultSelector()
         self._strangers: dict[_Peer, None] = {}
@@ -78,18 +91,13 @@ class Server:
             time.sleep(0.002)
 
     def _bind(self) -> socket.socket:
-        ports = wire.candidate_ports(self._plan.run_id)
+        ports = candidate_ports(self._plan.run_id, self._plan.ports)
         for port in ports:
-            if all(wire.is_free(port + n, self._loopback) for n in (wire.SPARE, wire.REHEARSAL)):
+            if all(wire.is_free(port + n, self._loopback) for n in (SPARE, REHEARSAL)):
                 with contextlib.suppress(OSError):
                     return wire.listen(port, self._loopback)
-        raise OSError(f"none of this run's ports is free: {', '.join(map(str, ports))}")
-
-    def _worker_port(self, attempt: int) -> int:
-        ports = [self.port + n for n in range(wire.FIRST_WORKER, wire.BLOCK)]
-        first = attempt % len(ports)
-        ports = ports[first:] + ports[:first]
-        return next((port for port in ports if wire.is_free(port, self._loopback)), ports[0])
+        tried = ", ".join(map(str, ports))
+        raise OSError(f"none of this run's ports is free: {tried}. `ports` sets their range")
 
     def _run(self) -> None:
         ticked = 0.0

@@ -1,11 +1,10 @@
-"""The control connection: its ports, its framing, and the proof of the run's token.
+"""The control connection: its sockets, its framing, and the proof of the run's token.
 
 A message is a line of JSON, and an empty line is a heartbeat.
 """
 
 from __future__ import annotations
 
-import hashlib
 import hmac
 import json
 import os
@@ -14,17 +13,7 @@ import socket
 from ..protocol.codec import decode, encode
 from ..protocol.control import Directive, Handshake, Personal, Transfer
 
-# A run owns a block of ports, below the range from which kernels pick outgoing ones.
-_FIRST_PORT, _BLOCKS, BLOCK = 20000, 624, 16
-SPARE, REHEARSAL, FIRST_WORKER = 1, 2, 3
-_CANDIDATES = 8
 LONGEST_HANDSHAKE = 1 << 10
-
-
-def candidate_ports(run_id: str) -> list[int]:
-    digest = hashlib.sha256(run_id.encode()).digest()
-    numbers = (int.from_bytes(digest[4 * n : 4 * n + 4], "big") for n in range(_CANDIDATES))
-    return [_FIRST_PORT + number % _BLOCKS * BLOCK for number in numbers]
 
 
 def listen(port: int, loopback: bool) -> socket.socket:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import json
 import os
 
@@ -58,13 +59,13 @@ class History:
             started=starts[0][1].started if starts else None,
             first_run_id=self._first_run_id(),
             rehearsed=os.path.exists(self._rehearsed),
+            excused=starts[-1][1].excused if starts else 0,
         )
 
     def _events(self) -> list[Event]:
         events = []
         with contextlib.suppress(OSError):
-            for name in os.listdir(self._folder.history):
-                path = os.path.join(self._folder.history, name)
+            for path in glob.glob(os.path.join(glob.escape(self._folder.history), "*.events")):
                 with contextlib.suppress(OSError), open(path, "rb") as file:
                     events.append(Event.from_line(file.read()))
         return sorted(filter(None, events), key=lambda event: (event.attempt, event.time))

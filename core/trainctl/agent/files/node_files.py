@@ -13,9 +13,11 @@ from ..protocol.control import Member, Past
 from ..protocol.failures import FaultError, cannot_run
 from ..protocol.plan import Plan
 from .artifacts import Artifacts
+from .former_folders import FormerFolders
 from .history import History
 from .packs import PackError
 from .storage import StalledError, Storage
+from .strays import Strays
 from .workspace import Workspace
 
 
@@ -38,6 +40,8 @@ class NodeFiles:
         self.storage = storage
         self.history = History(plan)
         self.workspace = Workspace(plan, os.path.join(os.path.dirname(scratch), "code"))
+        self.former = FormerFolders(plan, self.workspace.cwd, spool.note)
+        self._strays = Strays(self.workspace.root, spool.note)
         self.artifacts = Artifacts(plan, member, spool, masker)
         self.jobs_scratch = os.path.join(scratch, "job")
         """Apart from the agent's own, as the job may empty it."""
@@ -64,9 +68,17 @@ class NodeFiles:
         except (OSError, PackError) as error:
             raise self._cannot("set up the code", error) from error
 
+    def watch_for_strays(self) -> None:
+        if self._plan.packs is not None:
+            self._strays.watch()
+
+    def restore_former_folders(self, attempt: int) -> None:
+        with contextlib.suppress(StalledError):
+            self.storage.call(lambda: self.former.restore(attempt), bulk=True)
+
     def rescue_strays(self) -> None:
         """Also the last use of the storage before the verdict, which is to name one that stalls."""
-        root, strays = self.workspace.root, self.workspace.strays()
+        root, strays = self.workspace.root, self._strays.finish()
         try:
             self.storage.call(lambda: self.artifacts.rescue(root, strays), bulk=True)
         except StalledError as error:
@@ -79,10 +91,15 @@ class NodeFiles:
         with contextlib.suppress(StalledError):
             self.storage.call(self.artifacts.copy_logs, bulk=True)
         with contextlib.suppress(StalledError):  # The job may have left links to the storage.
-            self.storage.call(lambda: self.workspace.tidy(all_ended), bulk=True)
+            self.storage.call(lambda: self._tidy(all_ended), bulk=True)
         shutil.rmtree(self._scratch, ignore_errors=True)
         with contextlib.suppress(OSError):
             os.rmdir(os.path.dirname(self._scratch))
+
+    def _tidy(self, all_ended: bool) -> None:
+        self.former.tidy()
+        self._strays.remove_remakeable()
+        self.workspace.tidy(all_ended)
 
     def _require_mount(self, variable: str, path: str) -> None:
         try:
@@ -102,9 +119,11 @@ class NodeFiles:
 
 
 def advice_on(error: Exception) -> str:
-    """For storage that is full or does not answer; otherwise none."""
+    """For storage that is full or does not answer, and for a limit that is too low."""
     cause = error.__cause__ if isinstance(error, PackError) else error
     if isinstance(cause, StalledError):
         return "Check that storage, and run again when it answers."
+    if isinstance(cause, OSError) and cause.errno == errno.EMFILE:
+        return "Raise the limit on open files, `ulimit -n`."
     full = isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT)
     return "The disk is full: free some space, or use a larger one." if full else ""

@@ -22,7 +22,6 @@ class Workspace:
         self.cwd = os.path.normpath(os.path.join(self.root, plan.cwd))
         self._copies: dict[str, int] = {}
         self._links: list[str] = []
-        self._before_workers: dict[str, int] | None = None
 
     def unpack(self, blobs: str) -> None:
         if self._ours:
@@ -79,21 +78,6 @@ class Workspace:
         for path in paths:
             with contextlib.suppress(OSError):
                 self._copies[path] = os.lstat(os.path.join(self.root, path)).st_mtime_ns
-
-    def note_workers_starting(self) -> None:
-        if self._ours and self._before_workers is None:
-            self._before_workers = dict(self._files())
-
-    def strays(self) -> list[str]:
-        """The files written here since the workers started."""
-        before = self._before_workers
-        if before is None:
-            return []
-        return sorted(
-            path
-            for path, changed in self._files()
-            if before.get(path) != changed and not os.path.islink(os.path.join(self.root, path))
-        )
 
     def tidy(self, all_ended: bool) -> None:
         """Remove what is only a copy. Anything else that the job left stays."""

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from typing import Iterable, Mapping
 
 TOKEN = "TRAINCTL_TOKEN"
 MASK = b"***"
 # Masking anything shorter would garble the log, and show the value by its context.
 _SHORTEST = 4
-_SHORTEST_LINE = 8
+_LONGEST_WHOLE = 4096
+_NEVER_ESCAPED = "[A-Za-z0-9_]+"
 
 
 def read_secrets(path: str, names: Iterable[str]) -> dict[str, str]:
@@ -27,6 +29,46 @@ def read_secrets(path: str, names: Iterable[str]) -> dict[str, str]:
     return secrets
 
 
+class _Form:
+    """One text, however a shell, Python, JSON or a URL has escaped its characters."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._pattern: re.Pattern[bytes] | None = None
+        plain = re.findall(_NEVER_ESCAPED, text)
+        self._clue = max(plain, key=len, default="").encode()
+        self.longest = len(text) + 32 * (len(text) - sum(map(len, plain)))
+
+    def mask(self, data: bytes) -> bytes:
+        if self._clue not in data:  # as with nearly all output
+            return data
+        if len(self._clue) == len(self._text):
+            return data.replace(self._clue, MASK)
+        if not self._pattern:
+            pieces = re.findall(rf"({_NEVER_ESCAPED})|(\\+)|(.)", self._text, re.DOTALL)
+            self._pattern = re.compile(b"".join(_spellings(*piece) for piece in pieces))
+        return self._pattern.sub(MASK, data)
+
+
+def _spellings(plain: str, backslashes: str, other: str) -> bytes:
+    """The pattern for one piece of a text, which is of one of these three kinds."""
+    if plain:
+        return plain.encode()
+    if backslashes:
+        return rb"(?:\\|%%(?:25)?5[Cc]){%d,%d}" % (len(backslashes), 4 * len(backslashes))
+    raw = os.fsencode(other)
+    escaped = {json.dumps(other)[1:-1], ascii(other)[1:-1], repr(raw)[2:-1]}
+    escaped |= {"".join(form % byte for byte in raw) for form in ("\\%03o", "\\x%02x")}
+    escaped |= {f"\\u{ord(other):04x}", *(["\\E"] if other == "\x1b" else [])}
+    ways = [re.escape(way.encode()).replace(rb"\\", rb"\\{1,4}") for way in escaped - {other}]
+    ways.append(b"".join(rb"%%(?:25)?%02x" % byte for byte in raw))
+    ways += {"'": [rb"'\\{1,4}''", rb"'\\?\"'\\?\"'", b"''"], " ": [rb"\+"]}.get(other, [])
+    if other != "\n":  # Output is masked a line at a time.
+        ways.append(rb"\\{0,3}" + re.escape(raw))
+    ways.sort(key=len, reverse=True)
+    return b"(?i:%s)" % b"|".join(dict.fromkeys(ways))
+
+
 class Masker:
     """The secrets' values, in each form in which a program may print them."""
 
@@ -34,19 +76,22 @@ class Masker:
         # A file's last newline is not part of what must stay hidden.
         bare = {name: text.strip() for name, text in secrets.items()}
         self._secrets = {name: text for name, text in bare.items() if len(text) >= _SHORTEST}
-        forms: set[str] = set()
-        for text in self._secrets.values():
-            lines = [line.strip() for line in text.splitlines()]
-            forms.update(line for line in lines if len(line) >= _SHORTEST_LINE or len(lines) == 1)
-            forms.update((json.dumps(text)[1:-1], repr(text)[1:-1]))
-        encoded = {os.fsencode(form) for form in forms if len(form) >= _SHORTEST}
-        self._forms = sorted(encoded, key=len, reverse=True)
-        self.longest = len(self._forms[0]) if self._forms else 0
+        texts = {*self._secrets.values()}
+        lines = {line.strip() for text in texts for line in text.splitlines()}
+        # Whole too, for an escaped form, in which a short line does not stand by itself.
+        texts = {text for text in texts if len(text) <= _LONGEST_WHOLE} | lines
+        self._forms = [
+            _Form(text) for text in sorted(texts, key=len, reverse=True) if len(text) >= _SHORTEST
+        ]
+        self.longest = max((form.longest for form in self._forms), default=0)
+        short = [line for line in lines if len(line) < _SHORTEST and re.search(r"\w", line)]
+        choices = b"|".join(re.escape(os.fsencode(line)) for line in short)
+        self._short_line = re.compile(rb"(?m)^[ \t]*(%s)(?=['\"]?$)" % choices) if short else None
 
     def mask(self, data: bytes) -> bytes:
         for form in self._forms:
-            data = data.replace(form, MASK)
-        return data
+            data = form.mask(data)
+        return self._short_line.sub(MASK, data) if self._short_line else data
 
     def mask_text(self, text: str) -> str:
         return os.fsdecode(self.mask(os.fsencode(text)))

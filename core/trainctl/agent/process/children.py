@@ -158,6 +158,7 @@ class Processes:
         number: int,
         grace: float,
         hurry: Callable[[], object] = lambda: False,
+        waiting_for: Callable[[list[tree.Process]], None] = lambda _: None,
     ) -> list[tree.Process]:
         """Signal all but `spare`, wait out the grace, then kill. Gives those that will not die."""
         spare = set(spare)
@@ -173,6 +174,8 @@ class Processes:
             for process in left:
                 if process.state == "T":
                     tree.send(process.pid, signal.SIGCONT)
+            if left:
+                waiting_for(left)
             return not left or bool(hurry())
 
         def gone_or_killed() -> bool:

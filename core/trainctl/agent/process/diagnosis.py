@@ -7,7 +7,7 @@ import re
 import signal
 from typing import Sequence
 
-from ..protocol.failures import Failure, FailureKind, Fault, Grade
+from ..protocol.failures import Failure, FailureKind, Fault, Grade, without_escapes
 from ..protocol.plan import Rule
 
 _LINES_SEARCHED = 60
@@ -25,7 +25,7 @@ def diagnose(
     advice, message = "", f"{who} exited with code {code}"
     if signalled or code in _SHELL_SIGNALS:
         kind, message = "signal", f"{who} was killed by {_signal_name(code - 128)}"
-    lines = output.splitlines()
+    lines = without_escapes(output).splitlines()
     matches, unusable = _matching(rules, "\n".join(lines[-_LINES_SEARCHED:]))
     rule = min(matches, key=lambda rule: rule.echo, default=None)
     killed = code == 128 + signal.SIGKILL

@@ -15,6 +15,7 @@ _INHERITED = re.compile(
     r"(LOCAL_|GROUP_|ROLE_|NODE_)?RANK|(LOCAL_|GROUP_|ROLE_)?WORLD_SIZE|MASTER_(ADDR|PORT)"
     r"|PET_\w+|TORCHELASTIC_\w+|TRAINCTL_(TOKEN|LAUNCH|GIT_COMMIT)"
     r"|SLURM_(PROCID|LOCALID|GTIDS|NTASKS|NPROCS|NTASKS_PER_NODE|TASK_PID|STEP_NUM_TASKS)"
+    r"|SLURM_(STEP_)?TASKS_PER_NODE|SUBMITIT_EXECUTOR"
     r"|PMI_(RANK|SIZE|FD)|PMIX_RANK|OMPI_COMM_WORLD_\w+"
 )
 _OF_THE_SHELL = {"_", "SHLVL", "PWD", "OLDPWD", "SHELLOPTS", "BASHOPTS", "_trainctl_status"}
@@ -72,6 +73,10 @@ def _apply(env: dict[str, str], entry: Variable) -> None:
         env[name] = value
 
 
+def _is_late(entry: Variable) -> bool:
+    return entry.mode == "expand" or entry.workers_only
+
+
 class Environment:
     """The variables so far, and the changes that are laid over them for each process."""
 
@@ -91,11 +96,11 @@ class Environment:
         base.setdefault("PYTHONUNBUFFERED", "1")
         base.update(given)
         for entry in plugins:
-            if entry.mode != "expand":
+            if not _is_late(entry):
                 _apply(base, entry)
         # The user's plain values come first too, so that any `expand` can name them.
         plain = [entry for entry in user if entry.mode in ("set", "unset")]
-        late = [entry for entry in plugins if entry.mode == "expand"]
+        late = [entry for entry in plugins if _is_late(entry)]
         late = [entry for entry in late if entry.name not in {e.name for e in plain}]
         return cls(base, [*plain, *late, *(entry for entry in user if entry not in plain)])
 
@@ -107,7 +112,7 @@ class Environment:
                 self.base[name] = value
 
     def for_step(self) -> dict[str, str]:
-        """Without those that only a worker can expand."""
+        """Without those that are only for workers, or that only a worker can expand."""
         return self._build({}, strict=False)
 
     def for_worker(self, ranks: Mapping[str, str]) -> dict[str, str]:
@@ -118,7 +123,8 @@ class Environment:
         env.pop("PWD", None)
         for entry in self.overlay:
             try:
-                _apply(env, entry)
+                if strict or not entry.workers_only:
+                    _apply(env, entry)
             except UnsetError as error:
                 if strict:
                     raise UnsetError(f"env {entry.name}: {error}") from None

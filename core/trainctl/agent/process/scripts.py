@@ -62,7 +62,8 @@ def run_script(
 ) -> Result:
     """What it leaves running in the background lives on, unless it was stopped."""
     read_end, low = os.pipe()
-    write_end = fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, 100)  # clear of what scripts use
+    clear_of_scripts = min(100, os.sysconf("SC_OPEN_MAX") // 2)
+    write_end = fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, max(clear_of_scripts, 10))
     os.close(low)
     dumps = _Collector(read_end)
     earlier = processes.groups()

@@ -71,6 +71,8 @@ class Member(NamedTuple):
     """How often its scheduler had restarted the job when it began."""
     address: str | None = None
     """Where the coordinator sees it. Member 0 is at the address that the scheduler gave."""
+    folder: str | None = None
+    """Its working directory, if that is a copy of the code with `persist` links."""
 
 
 class Seat(NamedTuple):
@@ -107,6 +109,8 @@ class Past(NamedTuple):
     """When this allocation's nodes joined. Only a member that was there says so."""
     first_run_id: str | None = None
     rehearsed: bool = False
+    excused: int = 0
+    """The restarts that are not charged to `restarts`."""
 
 
 class StackGroup(NamedTuple):

@@ -62,6 +62,8 @@ class AttemptStart(NamedTuple):
     started: float | None = None
     """When the run's nodes first joined."""
     failures: tuple[Failure, ...] = ()
+    excused: int = 0
+    """The restarts so far that are not charged to `restarts`."""
 
 
 class Progress(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import re
 from typing import Literal, NamedTuple
 
 FailureKind = Literal[
@@ -22,6 +23,18 @@ FailureKind = Literal[
 
 CANNOT_RUN = 125
 """The exit code of a failure that is not the program's own."""
+
+
+# Titles and links, which run to their terminator; colours and cursor moves; and the short ones.
+_ESCAPE = (
+    r"(\x1b[\]PX^_k]|\x9d)[^\x07\x1b\x9c\n]*(\x07|\x1b\\|\x9c)?"
+    r"|(\x1b\[|\x9b)[0-?]*[ -/]*[@-~]|\x1b[ -/]*[0-~]|\x07"
+)
+
+
+def without_escapes(output: str) -> str:
+    """A program's output, less what was meant for a terminal."""
+    return re.sub(_ESCAPE, "", output)
 
 
 class Failure(NamedTuple):

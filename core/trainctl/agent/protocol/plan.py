@@ -35,6 +35,7 @@ class Variable(NamedTuple):
     value: str
     mode: str
     origin: str = ""
+    workers_only: bool = False
 
 
 class Wrapper(NamedTuple):
@@ -71,6 +72,9 @@ class Plan(NamedTuple):
     image: str | None
     machine: str
     memory_query: str | None
+    process_query: str | None
+    ports: tuple[int, ...]
+    """The lowest and the highest that the run may use."""
     packs: tuple[str, ...] | None
     cwd: str
     pythonpath: tuple[str, ...]

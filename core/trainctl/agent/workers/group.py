@@ -23,6 +23,8 @@ from .stacks import StackSampler
 if TYPE_CHECKING:
     from .torchrun import Torchrun
 
+_LINGERING = 3.0
+
 
 class Workers:
     """The processes that run the job's command, from their start to their faults."""
@@ -150,15 +152,35 @@ class Workers:
     ) -> list[tree.Process]:
         """End every process outside the groups in `spare`. Gives those that will not die."""
         processes, number = self._node.processes, self._node.plan.signal_number
+        waiting_for = self._teller_of_lingerers(grace)
         if self._torchrun:  # Its store must outlive the workers' last save.
-            processes.stop(spare | {self._torchrun.child.pid}, number, grace, hurry)
+            processes.stop(spare | {self._torchrun.child.pid}, number, grace, hurry, waiting_for)
             self._torchrun.kill()
             number, grace = signal.SIGKILL, 0
-        stuck = processes.stop(spare, number, grace, hurry)
+        stuck = processes.stop(spare, number, grace, hurry, waiting_for)
         processes.wait(
             lambda: all(c.code is not None for c in self.children.values()), 1, every=0.01
         )
         return stuck
+
+    def _teller_of_lingerers(self, grace: float) -> Callable[[list[tree.Process]], None]:
+        """A wait for workers that save needs no word. One for what they left behind does."""
+        node, clock = self._node, self._node.processes.clock
+        due: float | None = clock.now() + _LINGERING
+
+        def tell(left: list[tree.Process]) -> None:
+            nonlocal due
+            if due is not None and any(child.code is None for child in self.children.values()):
+                due = clock.now() + _LINGERING
+            elif due is not None and clock.now() > due:
+                due = None
+                names = ", ".join(f"{process.name} ({process.pid})" for process in left[:5])
+                self._note(
+                    f"the program on node {node.index} has ended, and what it started has not: "
+                    f"{names}. That is killed when `stop.grace` ({grace:g}s) is over."
+                )
+
+        return tell
 
     def _variables(self, local_rank: int) -> dict[str, str]:
         node, plan = self._node, self._node.plan

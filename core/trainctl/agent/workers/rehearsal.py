@@ -128,4 +128,4 @@ def _needs_a_worker(entry: Variable) -> bool:
             expand(entry.value, os.environ)
     except UnsetError:
         return True
-    return False
+    return entry.workers_only

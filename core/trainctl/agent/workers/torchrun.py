@@ -18,7 +18,8 @@ from ..process.environment import DUMP, changes, parse_dump
 from ..process.node import Node
 from ..process.scripts import bash
 
-_STAND_BY = f'{DUMP} > "$TRAINCTL_HAND_OVER/$LOCAL_RANK"; kill -STOP $$'
+# By RANK, as torchrun can be set to tell every worker that its LOCAL_RANK is 0.
+_STAND_BY = f'{DUMP} > "$TRAINCTL_HAND_OVER/$RANK"; kill -STOP $$'
 
 
 class Torchrun:
@@ -58,17 +59,18 @@ class Torchrun:
 
     def variables(self) -> list[dict[str, str]] | None:
         """What torchrun gave each local rank, once it has started them all."""
-        ranks = range(self._plan.procs_per_node)
-        for rank in ranks:
+        for rank in map(int, filter(str.isdecimal, os.listdir(self._folder))):
             path = os.path.join(self._folder, str(rank))
-            if rank not in self._variables and os.path.exists(path):
+            if rank not in self._variables:
                 with open(path, "rb") as file:
                     given = parse_dump(file.read())
                 if given:
                     os.unlink(path)
                     found = changes(self._env, given).items()
                     self._variables[rank] = {n: text for n, text in found if text is not None}
-        return [self._variables[r] for r in ranks] if len(self._variables) == len(ranks) else None
+        if len(self._variables) < self._plan.procs_per_node:
+            return None
+        return [self._variables[rank] for rank in sorted(self._variables)]
 
     def release(self) -> None:
         """Let the stand-bys exit 0. torchrun then keeps its store until all nodes are done."""
