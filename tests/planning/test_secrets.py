@@ -2,6 +2,7 @@ import pytest
 
 from trainctl import UsageError
 from trainctl.planning import read_secrets
+from trainctl.snapshot import packing
 
 
 @pytest.mark.parametrize(
@@ -27,3 +28,41 @@ def test_reading_secrets(planner, monkeypatch):
         read_secrets(job)
     monkeypatch.setenv("A", "a\nb")
     assert read_secrets(job) == {"A": "a\nb"}
+
+
+def test_one_secret_needs_no_list(planner):
+    assert [secret.name for secret in planner("run: t\nsecrets: HF_TOKEN").job.secrets] == [
+        "HF_TOKEN"
+    ]
+
+
+@pytest.mark.parametrize("name", [".env", "deep/config.ipynb"])
+def test_a_file_that_holds_a_secrets_value_is_refused_and_never_stored(planner, monkeypatch, name):
+    monkeypatch.setattr(packing, "_SETTLE_NS", 0)
+    recipe, box = "run: t\nsecrets: [KEY]", planner.sandbox
+    box.write(name, "x" * ((1 << 20) - 9) + "KEY=s3cret-value\n")
+    monkeypatch.setenv("KEY", "another-value")
+    planner(recipe)
+    for blob in (box.state / "blobs").iterdir():
+        blob.unlink()
+    monkeypatch.setenv("KEY", "s3cret-value")
+    error = planner.error(recipe)
+    assert f"{name} holds the value of the secret KEY" in error and "s3cret" not in error
+    assert list((box.state / "blobs").iterdir()) == []
+    box.write(".trainctlignore", name)
+    assert planner(recipe).code.files == 2
+
+
+@pytest.mark.parametrize(
+    ("value", "warned"),
+    [
+        *((text, True) for text in ("<YOUR_HF_TOKEN>", "your-token-here", "hf_xxxx", "KEY", "...")),
+        *((text, False) for text in ("hf_k8Jq2ZrT0v", "yours7rulyA1", "a<b>c9Kq")),
+    ],
+)
+def test_a_placeholder_draws_a_warning(planner, monkeypatch, value, warned):
+    monkeypatch.setenv("KEY", value)
+    planner.sandbox.write("README.md", "export KEY=<YOUR_HF_TOKEN>")
+    warnings = planner("run: t\nsecrets: [KEY]\nenv: {EOS: <eos>, API: <your api key>}").warnings
+    names = [text.split()[0] for text in warnings if "placeholder" in text]
+    assert names == ["KEY"] * warned + ["API"]

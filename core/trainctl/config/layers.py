@@ -161,7 +161,7 @@ def _refuse_values(secrets: Node) -> None:
 
 def _secrets_as_list(node: Node) -> Node:
     if not isinstance(node.value, dict):
-        return node
+        return node if node.is_null else node.holding(_items(node))
     if "name" in node.value and isinstance(node.value["name"].value, str):
         return node.holding([node])
     return node.holding(

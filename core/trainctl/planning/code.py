@@ -13,6 +13,7 @@ import attrs
 from trainctl.config.convert import local_path
 from trainctl.config.nodes import Node
 from trainctl.model.job import Job, Source
+from trainctl.planning.secrets import sought_in_code
 from trainctl.snapshot import Snapshot, Tree, redact_url, take_snapshot
 
 
@@ -39,6 +40,8 @@ def snapshot_code(
         home,
         exclude=[posixpath.join(job.code.cwd, path) for path in job.persist],
         exclude_folders=[*(Path(path) for path in unsent if path), *private],
+        include=job.code.include,
+        secrets=sought_in_code(job),
     )
     if unfetched:  # The commit would be another tree's, or say too little.
         snapshot = attrs.evolve(snapshot, commit=None, dirty=None)

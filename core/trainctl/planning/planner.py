@@ -22,7 +22,7 @@ from trainctl.planning.hooks.steps import collect_work
 from trainctl.planning.resolve import storage
 from trainctl.planning.resolve.job import Resolved, resolve
 from trainctl.planning.resolve.place import at_site
-from trainctl.planning.secrets import refuse_leaks
+from trainctl.planning.secrets import placeholder_warnings, refuse_leaks
 from trainctl.planning.staging import Staging
 from trainctl.registry import Registry
 
@@ -72,7 +72,7 @@ def name_run(
 
     plugins = select_plugins(place, ctx.machine, settled, resolved.registry)
     asker = asking.Asker(plugins, ctx)
-    warnings = [*resolved.warnings, *asker.validate()]
+    warnings = [*resolved.warnings, *asker.validate(), *placeholder_warnings(ctx.job)]
     env = asker.ask("environment", EnvVar)
     resources = asker.ask("resources", Mount, Label, Piece)
     added = [item for item in resources if isinstance(item, Mount)]

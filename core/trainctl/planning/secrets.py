@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,6 +16,13 @@ from trainctl.model.plan import Plan
 
 MAX_SECRET_BYTES = 64 * 1024
 _SHORTEST_SOUGHT = 8  # A shorter value turns up in other text by chance.
+_TO_FILL_IN = (
+    r"[<\[{]*(\w{2}[_-])?(your|insert|paste|replace)[ _-][a-z _-]+[>\]}]*"
+    r"|<[a-z _-]+here>|change[_-]?me"
+)
+_NO_SECRET = (
+    _TO_FILL_IN + r"|<[a-z _-]+>|\{\{.*\}\}|\$\{\w+\}|(\w{,4}[_-])?(x{3,}|\*{3,}|\.{3})|todo"
+)
 
 
 def read_secrets(job: Job) -> dict[str, str]:
@@ -53,14 +61,43 @@ def _read(secret: Secret) -> str | None:
 
 
 def sought_values(job: Job, shortest: int = _SHORTEST_SOUGHT) -> Iterator[tuple[Secret, str]]:
-    """The secrets whose values can be looked for in other text, less the space around them."""
+    """The secrets whose values can be looked for in other text."""
+    for secret, value in _values_at_hand(job):
+        if len(value) >= shortest and not _is_placeholder(secret.name, value):
+            yield secret, value
+
+
+def sought_in_code(job: Job) -> dict[str, str]:
+    """By name. A plain word, such as `postgres`, is in many files by chance."""
+    found = {secret.name: value for secret, value in sought_values(job)}
+    return {name: value for name, value in found.items() if not re.fullmatch("[a-z]{,15}", value)}
+
+
+def placeholder_warnings(job: Job) -> list[str]:
+    names = [
+        secret.name for secret, value in _values_at_hand(job) if _is_placeholder(secret.name, value)
+    ]
+    names += [
+        name
+        for name, value in job.env.items()
+        if isinstance(value, str) and re.fullmatch(_TO_FILL_IN, value.strip(), re.IGNORECASE)
+    ]
+    return [f"{name} looks like a placeholder; set it to the real value" for name in names]
+
+
+def _is_placeholder(name: str, value: str) -> bool:
+    return value == name or bool(re.fullmatch(_NO_SECRET, value, re.IGNORECASE))
+
+
+def _values_at_hand(job: Job) -> Iterator[tuple[Secret, str]]:
+    """Less the space around them."""
     for secret in job.secrets:
         value = ""
         # A pipe can be read only once, and submitting reports a file that cannot be read.
         if not secret.file or os.path.isfile(secret.file):
             with contextlib.suppress(UsageError):
                 value = (_read(secret) or "").strip()
-        if len(value) >= shortest:
+        if value:
             yield secret, value
 
 

@@ -48,7 +48,7 @@ class Staging:
         unsent = [*unsent, *(secret.file for secret in job.secrets)]
         return _once(
             self._snapshots,
-            (job.code, node.folder, job.persist, unsent),
+            (job.code, node.folder, job.persist, job.secrets, unsent),
             lambda: snapshot_code(job, node, state_home(), unsent, offline=self.offline),
         )
 

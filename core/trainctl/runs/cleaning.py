@@ -52,7 +52,7 @@ def find_stale(catalog: Catalog, age: float) -> list[Stale]:
     else:
         catalog.warn("snapshots are kept, as the run of a record that cannot be read may use them")
     stale += _older("git checkout", home.glob("cache/git/*/[0-9a-f]*"), cutoff)
-    stale += _older("snapshot index", home.glob("cache/packs/*.json"), cutoff)
+    stale += _older("snapshot index", home.glob("cache/packs/[0-9a-f]*"), cutoff)
     for pattern in ("blobs/.tmp-*", "cache/packs/.tmp-*", "cache/git/*/.tmp-*", "runs/.*.json.*"):
         stale += _older("temporary file", home.glob(pattern), min(cutoff, now - _ABANDONED))
 

@@ -154,10 +154,20 @@ class Tracker:
         status, attempts = status_and_attempts(self.info, seen, broke_off)
         if status.done:
             hosts = {str(attempt): each for attempt, each in attempts.hosts().items()}
-            status = self._keep(status, hosts, seen.needs_tending)
+            status = self._keep(self._with_local_advice(status), hosts, seen.needs_tending)
         elif refusal:
             status = attrs.evolve(status, reason=f"{status.reason}; {refusal}".lstrip("; "))
         return status, attempts.events
+
+    def _with_local_advice(self, status: Status) -> Status:
+        failure, description = status.failure, self.record.description
+        if not (self.records and description and failure and failure.evidence):
+            return status
+        from trainctl.runs.left_out import with_advice
+
+        with contextlib.suppress(OSError, ValueError, LookupError, TrainctlError):
+            return attrs.evolve(status, failure=with_advice(failure, description["recipe"]))
+        return status  # The working tree may be anything by now, and must not hide the result.
 
     def _read(self) -> Observation:
         with self._ref() as ref:

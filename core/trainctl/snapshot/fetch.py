@@ -12,6 +12,7 @@ from urllib.parse import quote, unquote
 
 from trainctl.errors import UsageError
 from trainctl.snapshot.git import GitError, redact_url, run_git, split_login
+from trainctl.snapshot.lfs import fetches_lfs
 from trainctl.snapshot.store import private_folder
 
 
@@ -22,7 +23,9 @@ def fetch(url: str, ref: str | None, home: Path) -> Path:
     for what, value in (("URL", remote.url), ("ref", ref)):
         if not value or value.startswith("-") or not value.isprintable():
             raise UsageError(f"{value!r} is not a git {what}")
-    cache = private_folder(home, "cache", "git", hashlib.sha256(remote.url.encode()).hexdigest())
+    # A checkout that was made without LFS holds pointers.
+    key = remote.url + "\0lfs" * fetches_lfs(private_folder(home, "cache", "git"))
+    cache = private_folder(home, "cache", "git", hashlib.sha256(key.encode()).hexdigest())
     try:
         checkout = _find_or_clone(remote, ref, cache)
     except GitError as error:

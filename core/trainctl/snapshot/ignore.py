@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, NamedTuple
 
 from trainctl.errors import UsageError
@@ -30,6 +33,15 @@ class IgnoreRules(NamedTuple):
             text = data.decode("utf-8-sig", "surrogateescape")
         return IgnoreRules(((folder, _parse(text)), *self.specs))
 
+    def rule_for(self, path: str) -> tuple[str, str] | None:
+        """The folder of the file that ignores a path, and the pattern in it."""
+        for folder, spec in self.specs:
+            result = spec.check_file(path[len(folder) :])
+            if result.index is not None:
+                pattern = getattr(spec.patterns[result.index], "pattern", "")
+                return (folder, pattern.replace("/**/*", "/**")) if result.include else None
+        return None
+
     def ignores(self, path: str) -> bool:
         """A folder's path ends in a slash."""
         for folder, spec in self.specs:
@@ -37,6 +49,39 @@ class IgnoreRules(NamedTuple):
             if verdict is not None:
                 return verdict
         return False
+
+
+class Included:
+    """The patterns of `code.include`, as they apply to a tree that goes to `prefix`."""
+
+    def __init__(self, patterns: Sequence[str] = (), prefix: str = "") -> None:
+        self.patterns = [_anchored(pattern) for pattern in patterns]
+        self._typed = patterns
+        self._prefix = prefix
+        self._spec = _parse("\n".join(self.patterns)) if patterns else None
+
+    def matches(self, path: str) -> bool:
+        return bool(self._spec and self._spec.match_file(self._prefix + path))
+
+    def may_match_in(self, folder: str) -> bool:
+        """So that a data set is not crawled for a pattern that names another folder."""
+        names = (self._prefix + folder).split("/")[:-1]
+        for pattern in self.patterns:
+            parts = pattern.removesuffix("/").split("/")
+            fixed = itertools.takewhile(lambda part: part != "**", filter(None, parts))
+            agrees = all(fnmatchcase(name, part) for name, part in zip(names, fixed, strict=False))
+            if not pattern.startswith("!") and (len(parts) == 1 or agrees):
+                return True
+        return False
+
+    def unmatched(self, paths: Collection[str]) -> Iterator[str]:
+        for typed, pattern in zip(self._typed, self.patterns, strict=True):
+            if not pattern.startswith("!") and not any(map(_parse(pattern).match_file, paths)):
+                yield typed
+
+
+def _anchored(pattern: str) -> str:
+    return pattern[1:] if pattern.startswith("./") else pattern
 
 
 def _parse(text: str) -> GitIgnoreSpec:

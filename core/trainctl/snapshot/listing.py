@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trainctl.errors import UsageError
 from trainctl.snapshot.git import GitError, in_repository, run_git
-from trainctl.snapshot.ignore import IgnoreRules
+from trainctl.snapshot.ignore import IgnoreRules, Included
 
 Entries = dict[str, os.stat_result]
 
@@ -27,7 +27,7 @@ class Listing:
     `excluded` paths are left out with all below them. Listing stops one file past `limit`.
     """
 
-    def __init__(self, root: str, excluded: Iterable[str], limit: int) -> None:
+    def __init__(self, root: str, excluded: Iterable[str], limit: int, included: Included) -> None:
         self.entries: Entries = {}
         self.warnings: list[str] = []
         self.is_from_git = False
@@ -43,6 +43,8 @@ class Listing:
         self._environments: dict[str, bool] = {}
         try:
             self._add_tree("", IgnoreRules())
+            if included.patterns:
+                self._add_included("", included)
         except _Full:
             return
 
@@ -78,6 +80,26 @@ class Listing:
             elif self._rules_in(path) is not None:
                 self._add_tree(path, IgnoreRules())  # git names a nested repository as a folder.
         self.has_untracked |= len(self.entries) > tracked_count
+
+    def _add_included(self, folder: str, included: Included) -> None:
+        for name, is_folder in self._children(folder).items():
+            path = folder + name
+            if name == ".git" or path in self._excluded or path in self.entries:
+                continue
+            if not is_folder:
+                if included.matches(path):
+                    self._take(path)
+                    self.has_untracked = True
+            elif included.may_match_in(path + "/") and not self._in_environment(path + "/", ""):
+                self._add_included(path + "/", included)
+
+    def _children(self, folder: str) -> dict[str, bool]:
+        """Each name, and whether it is a folder."""
+        try:
+            with os.scandir(self._root + folder) as scan:
+                return {child.name: child.is_dir(follow_symlinks=False) for child in scan}
+        except OSError as error:
+            raise self._unreadable(folder, error) from error
 
     def _ask_git(self, folder: str) -> tuple[list[str], list[str], list[str]]:
         """The tracked files, the submodules and the untracked files."""
@@ -129,11 +151,7 @@ class Listing:
         self._walk(path + "/", IgnoreRules())
 
     def _walk(self, folder: str, gitignore: IgnoreRules) -> None:
-        try:
-            with os.scandir(self._root + folder) as scan:
-                children = {child.name: child.is_dir(follow_symlinks=False) for child in scan}
-        except OSError as error:
-            raise self._unreadable(folder, error) from error
+        children = self._children(folder)
         if folder and not children:
             self.entries[folder[:-1]] = os.lstat(self._root + folder)
         if ".gitignore" in children:
@@ -156,6 +174,9 @@ class Listing:
         rules = self._rules_in(path[: path.rfind("/") + 1])
         if rules is None or path in self._excluded or (rules.specs and rules.ignores(path)):
             return False
+        return self._take(path)
+
+    def _take(self, path: str) -> bool:
         entry = self._lstat(path)
         if entry is None:
             return False

@@ -6,10 +6,12 @@ import hashlib
 import json
 import os
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 
 from trainctl.agent.files.packs import write_pack
 from trainctl.snapshot.listing import Entries
+from trainctl.snapshot.screening import screen
 from trainctl.snapshot.store import Blob, private_folder, publish, reuse, scratch_file, stamp_of
 
 _FILES_PER_PACK = 32
@@ -20,7 +22,9 @@ _SETTLE_NS = 2 * 10**9
 _MAX_THREADS = 8
 
 
-def pack_tree(root: str, entries: Entries, prefix: str, home: Path, listed_ns: int) -> list[Blob]:
+def pack_tree(
+    root: str, entries: Entries, prefix: str, home: Path, listed_ns: int, secrets: Mapping[str, str]
+) -> list[Blob]:
     """The packs that hold `entries`. `listed_ns` is a time from before any of them was examined."""
     blobs = private_folder(home, "blobs")
     index_name = hashlib.sha256(os.fsencode(f"{root}\0{prefix}")).hexdigest()
@@ -29,6 +33,9 @@ def pack_tree(root: str, entries: Entries, prefix: str, home: Path, listed_ns: i
 
     groups = _split(entries)
     keys = [_stat_key(group, entries, listed_ns) for group in groups]
+    if secrets:
+        memo = index_path.with_name(f"{index_name}.screened")
+        screen(root, entries, zip(groups, keys, strict=True), secrets, memo)
     reused = [reuse(blobs, *known[key]) if key and key in known else None for key in keys]
     missing = [group for group, blob in zip(groups, reused, strict=True) if blob is None]
     built = iter(_build(root, missing, prefix, blobs))

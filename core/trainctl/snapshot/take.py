@@ -7,7 +7,7 @@ import os
 import posixpath
 import stat
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +17,8 @@ from trainctl.agent.files.packs import PackError
 from trainctl.errors import TrainctlError, UsageError
 from trainctl.snapshot import limits
 from trainctl.snapshot.git import redact_url
+from trainctl.snapshot.ignore import Included
+from trainctl.snapshot.lfs import pointer_warnings
 from trainctl.snapshot.listing import Entries, Listing
 from trainctl.snapshot.packing import pack_tree
 from trainctl.snapshot.revision import Revision, reading_revision
@@ -69,14 +71,17 @@ def take_snapshot(
     *,
     exclude: Sequence[str] = (),
     exclude_folders: Sequence[Path] = (),
+    include: Sequence[str] = (),
+    secrets: Mapping[str, str] | None = None,
 ) -> Snapshot:
     """Store `trees` under the state folder `home`. A later tree's files win over an earlier's.
 
     `exclude` holds paths in the snapshot, and `exclude_folders` folders on this machine.
-    Both are left out with all below them.
+    Both are left out with all below them. `include` has patterns of paths in the snapshot that
+    no ignore file keeps out. A file that holds one of the values of `secrets` is refused.
     """
     try:
-        return _take(trees, home, exclude, [home, *exclude_folders])
+        return _take(trees, home, exclude, [home, *exclude_folders], include, secrets or {})
     except PackError as error:
         raise UsageError(
             f"{error}. If the job does not need this file, list it in .trainctlignore."
@@ -86,7 +91,12 @@ def take_snapshot(
 
 
 def _take(
-    trees: Sequence[Tree], home: Path, exclude: Sequence[str], exclude_folders: Sequence[Path]
+    trees: Sequence[Tree],
+    home: Path,
+    exclude: Sequence[str],
+    exclude_folders: Sequence[Path],
+    include: Sequence[str],
+    secrets: Mapping[str, str],
 ) -> Snapshot:
     listed_ns = time.time_ns()
     excluded = [posixpath.normpath(path) for path in exclude]
@@ -107,11 +117,12 @@ def _take(
                 "use a folder inside it or beside it"
             )
         left_out = [*_below(prefix, excluded), *_below(os.path.join(root, ""), hidden)]
+        wanted = Included(include, prefix)
         if layers:
-            listing = Listing(root, left_out, limits.MAX_FILES)
+            listing = Listing(root, left_out, limits.MAX_FILES, wanted)
             dirty = dirty or bool(listing.entries)
         else:
-            listing, (commit, dirty) = _list_with_revision(tree, root, left_out)
+            listing, (commit, dirty) = _list_with_revision(tree, root, left_out, wanted)
         warnings += listing.warnings
         layer = _Layer(root, prefix, listing.entries)
         limits.check_limits(layer.entries)
@@ -121,10 +132,15 @@ def _take(
     if len(layers) > 1:
         limits.check_limits(entries)
     warnings += _link_warnings(layers)
+    warnings += [
+        f"`code.include` has {pattern!r}, which matches no file that can be sent"
+        for pattern in Included(include, "").unmatched(entries)
+    ]
+    warnings += pointer_warnings((layer.root, layer.entries) for layer in layers)
     packs = tuple(
         blob
         for layer in layers
-        for blob in pack_tree(layer.root, layer.entries, layer.prefix, home, listed_ns)
+        for blob in pack_tree(layer.root, layer.entries, layer.prefix, home, listed_ns, secrets)
     )
     sizes = [entry.st_size for entry in entries.values() if not stat.S_ISDIR(entry.st_mode)]
     return Snapshot(
@@ -139,11 +155,13 @@ def _take(
     )
 
 
-def _list_with_revision(tree: Tree, root: str, left_out: list[str]) -> tuple[Listing, Revision]:
+def _list_with_revision(
+    tree: Tree, root: str, left_out: list[str], wanted: Included
+) -> tuple[Listing, Revision]:
     if tree.git is not None:  # Its checkout is named by the commit, and never changes.
-        return Listing(root, left_out, limits.MAX_FILES), (os.path.basename(root), False)
+        return Listing(root, left_out, limits.MAX_FILES, wanted), (os.path.basename(root), False)
     with reading_revision(root) as revision:
-        listing = Listing(root, left_out, limits.MAX_FILES)
+        listing = Listing(root, left_out, limits.MAX_FILES, wanted)
         commit, edited = revision() if listing.is_from_git else (None, False)
     return listing, (commit, edited or listing.has_untracked)
 
