@@ -1,8 +1,12 @@
 """Runs recipes on the Slurm lab."""
 
 import contextlib
+import importlib.util
 import os
+import shutil
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from trainctl.testing import Harness, eventually
@@ -19,6 +23,7 @@ class SlurmHarness(Harness):
         self.workdir = sandbox.root / "work dir"
         self.bin = sandbox.root / "bin"
         self.bin.mkdir(exist_ok=True)
+        self._open = None
         sandbox.env["PATH"] = os.pathsep.join([str(self.bin), str(lab.bin), sandbox.env["PATH"]])
         defaults = {"workdir": str(self.workdir), "cpus_per_node": 2}
         if backend == "slurm":
@@ -47,6 +52,30 @@ class SlurmHarness(Harness):
         )
         self.configure(ssh="lab", ssh_args=["-F", str(config)], python=sys.executable)
 
+    def as_user(self, shell):
+        """Log in as the lab's ordinary user of that shell, who cannot enter pytest's folders."""
+        self.through_ssh()
+        self._open = Path(tempfile.mkdtemp(prefix="trainctl-test-"))
+        self.shared, self.workdir = self._open / "shared", self._open / "work dir"
+        self.shared.mkdir()
+        for folder in (self._open, self.shared):
+            folder.chmod(0o777)
+        self.target["env"] = {
+            "SHARED": str(self.shared),
+            "PYTHONPATH": {"append": self._packages()},
+        }
+        arguments = [*self.target["options"]["ssh_args"], "-l", shell]
+        self.configure(ssh_args=arguments, workdir=str(self.workdir), python=None)
+
+    def _packages(self):
+        """torch, for the system's Python. The checkout may be where only root can go."""
+        packages = self.lab.disks / "packages"
+        packages.mkdir(exist_ok=True)
+        if not (packages / "torch").exists():
+            source = Path(importlib.util.find_spec("torch").origin).parents[1]
+            subprocess.run(["mount", "--no-mtab", "--bind", "-r", source, packages], check=True)
+        return str(packages)
+
     def stand_in(self, name, script):
         """Put a bash script first on the PATH of the client and of its jobs."""
         (self.bin / name).write_text(f"#!/bin/bash\n{script}\n")
@@ -59,7 +88,6 @@ class SlurmHarness(Harness):
     def fake_pyxis(self):
         """An `srun` that records its arguments and drops those of pyxis."""
         self._recording("srun")
-        self.stand_in("enroot", ":")
 
     def _recording(self, name):
         record = self.sandbox.root / f"{name}-calls"
@@ -101,6 +129,9 @@ class SlurmHarness(Harness):
     def close(self):
         for line in self.queued():
             self.lab.slurm("scancel", line.split()[0], check=False)
+        if self._open:
+            self.sandbox.close()
+            shutil.rmtree(self._open, ignore_errors=True)
 
     def leftovers(self, run_id):
         jobs = [line for line in self.queued() if line.endswith(run_id)]
@@ -147,4 +178,4 @@ class SlurmHarness(Harness):
         self.configure(node_setup=f'if [ "$SLURM_NODEID" = 0 ]; then sleep {seconds}; fi')
 
     def limit_memory(self, megabytes):
-        self.configure(memory=f"{megabytes}M", sbatch_args=["--acctg-freq=task=1"])
+        self.configure(memory=f"{megabytes}M")

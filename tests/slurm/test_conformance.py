@@ -8,8 +8,17 @@ from trainctl.testing import Conformance
 pytestmark = pytest.mark.cluster
 
 
+SHELLS = ("bash", "tcsh", "zsh")
+
+
 class TestSlurm(Conformance):
-    pass
+    """As an ordinary user, through ssh. The tests take the lab's login shells in turn."""
+
+    @pytest.fixture
+    def harness(self, harness, request):
+        turn = list(vars(Conformance)).index(request.node.originalname)
+        harness.as_user(SHELLS[turn % len(SHELLS)])
+        return harness
 
 
 def test_tiny_gpt_ends_with_the_same_loss_as_on_local(harness, tiny_gpt_loss):

@@ -103,17 +103,27 @@ def test_docker_does_not_outlive_a_step_that_slurm_kills(harness):
 
 def test_pyxis_gets_the_image_and_the_folders_from_srun(harness):
     harness.fake_pyxis()
-    harness.configure(container="pyxis", mounts=["/fsx:ro"])
-    harness.sandbox.recipe(nodes=2, image="registry.example/train:1", run=f"{READY}; {AWAIT_GO}")
+    disk = harness.sandbox.root / "not/yet"
+    harness.configure(
+        container="pyxis", mounts=["/tmp:ro"], node_workdir=str(disk), gpus_per_node=1
+    )
+    script = f'echo "$NVIDIA_DRIVER_CAPABILITIES"; {READY}; {AWAIT_GO}'
+    harness.sandbox.recipe(
+        nodes=2, image="registry.example/train:1", run=script, skip=["check.devices"]
+    )
     run_id = harness.submit()
     harness.await_files("ready0", "ready1")
     assert harness.sandbox.cli("exec", "--", "echo", "inside", code=0).stdout == "inside\n"
     (harness.shared / "go").touch()
-    assert harness.sandbox.wait()["state"] == "succeeded"
-    started, entered, removed = harness.calls("srun")
-    assert {
-        "--container-image=registry.example#train:1",
-        f"--container-mounts=/fsx:/fsx:ro,{harness.workdir}:{harness.workdir}",
-        f"--container-name=trainctl-{run_id}",
-    } <= set(started) & set(entered)
-    assert removed[-1] == f"pyxis_trainctl-{run_id}"
+    assert "video" in printed(harness.sandbox.cli("logs", "-f", code=0).stdout, 1)[0]
+    _, started, entered = harness.calls("srun")
+    assert "--container-image=registry.example#train:1" in started
+    assert not any(word.startswith("--container-name") for word in started)
+    assert f"--container-name={harness.job_id(run_id)}.1:exec" in entered
+
+
+def test_an_image_with_no_python_gets_the_advice_on_python(harness):
+    harness.fake_pyxis()
+    harness.configure(container="pyxis", python="/no/python")
+    harness.sandbox.recipe(image="registry.example/train:1", run="true")
+    assert "Python 3.8 or later" in harness.run(code=125).stderr

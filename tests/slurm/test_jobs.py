@@ -24,11 +24,9 @@ def test_a_job_inherits_nothing_of_the_job_that_submits_it(harness):
         PRIVATE="1",
         PASSED="a 'b'",
     )
-    harness.configure(
-        pass_env=["PASSED"], modules=["cuda/12 x"], gpus_per_node=2, cpus_per_node=None
-    )
-    harness.sandbox.env["MODULESHOME"] = str(harness.sandbox.root)
-    harness.sandbox.write("../init/bash", 'module() { export LOADED="$2"; }\n')
+    harness.configure(pass_env=["PASSED"], modules=["cuda/12"], gpus_per_node=2, cpus_per_node=None)
+    harness.sandbox.env["MODULEPATH"] = str(harness.sandbox.root / "modules")
+    harness.sandbox.write("../modules/cuda/12.lua", 'setenv("LOADED", "cuda/12 x")\n')
     label = 'a "b" \\ #c \'d'
     harness.sandbox.recipe(
         name="it's #1", run="env", labels={"note": label}, skip=["check.devices"]
@@ -38,7 +36,7 @@ def test_a_job_inherits_nothing_of_the_job_that_submits_it(harness):
     run_id = env["TRAINCTL_RUN_ID"]
     assert env["SLURM_JOB_ID"] == harness.job_id(run_id)
     assert (env["PASSED"], env["LOADED"]) == ("a 'b'", "cuda/12 x")
-    assert not {"PRIVATE", "SBATCH_PARTITION", "SLURM_LOCALID"} & set(env)
+    assert not {"PRIVATE", "SBATCH_PARTITION", "SUBMITIT_EXECUTOR"} & set(env)
     assert (len(env["CUDA_VISIBLE_DEVICES"].split(",")), env["SLURM_CPUS_ON_NODE"]) == (2, "8")
     assert harness.job_field(run_id, "Name") == "it's #1"
     assert json.loads(harness.job_field(run_id, "Comment")) == {"note": label}
@@ -171,6 +169,7 @@ def test_a_workdir_that_one_node_lacks_is_named(harness):
     [
         ({"python": "python0"}, "python0: not found"),
         ({"node_setup": '[ "$SLURM_NODEID" = 0 ] || { echo "no login"; exit 1; }'}, "no login"),
+        ({"modules": ["no-such-module"]}, "could not load the modules"),
         ({"srun_args": ["--no-such-flag"]}, "no-such-flag"),
     ],
 )

@@ -1,5 +1,6 @@
 """What is made of Slurm's answers, for the states that the lab cannot reach or reaches slowly."""
 
+import json
 import subprocess
 
 import pytest
@@ -175,3 +176,19 @@ def test_looking_leaves_the_secrets_and_tending_removes_only_an_ended_jobs(obser
     observe(UNKNOWN_JOB)
     seen = SlurmScheduler().observe(ref)
     assert (seen.failure.kind, seen.needs_tending) == ("time_limit", False)
+
+
+@pytest.mark.parametrize(
+    ("said", "line", "kind"),
+    [
+        ({"kind": "preempted", "node": 0}, "task 1: Out Of Memory", None),
+        ({"kind": "node_lost", "node": 0}, "task 1: Out Of Memory", None),
+        ({"kind": "node_lost", "node": 1}, "task 1: Out Of Memory", "oom"),
+        ({"kind": "preempted", "node": 0}, "StepId=7.0 exceeded memory limit (9 > 8)", "oom"),
+    ],
+)
+def test_memory_is_the_cause_only_of_the_end_that_it_brought(observe, sandbox, said, line, kind):
+    verdict = {"type": "verdict", "time": 1, "node": 0, "state": "failed", "failure": said}
+    sandbox.write("spool/node0-1.events", f"{'0' * 24} [event] {json.dumps(verdict)}\n")
+    seen = observe('echo "7|FAILED|0|None|$HERE"', log=f"{TODAYS}srun: error: n2: {line}\n")
+    assert seen.events and (seen.failure and seen.failure.kind) == kind

@@ -106,3 +106,55 @@ def test_a_step_that_the_site_repeats_is_a_new_attempt(harness):
     harness.kill_agent(run_id, 1)
     assert outcome(harness) == ("succeeded", 2, None)
     assert harness.job_field(run_id, "RestartCnt") == "0"
+
+
+def test_a_kill_for_memory_that_a_restart_mended_does_not_end_a_later_preemption(harness):
+    harness.limit_memory(200)
+    script = f"""case $TRAINCTL_ATTEMPT$RANK in
+        01) exec python3 -c 'kept = b"x" * (400 << 20)' ;;
+        0* | 1*) [ "$TRAINCTL_ATTEMPT" = 0 ] || {READY}; exec {FOREVER} ;;
+    esac"""
+    run_id = running(harness, run=script, restarts=1)
+    harness.preempt(run_id, 0)
+    assert outcome(harness) == ("succeeded", 3, None)
+    assert [f["kind"] for f in harness.sandbox.status()["failures"]] == ["oom", "preempted"]
+    assert "Out Of Memory" in (harness.folder(run_id) / "slurm.log").read_text()
+
+
+def test_a_job_is_requeued_however_long_the_controller_is_away(harness):
+    """Slurm's commands fail for the batch script as they do then, more often than any retry."""
+    tries = harness.shared / "tries"
+    for name in ("squeue", "scontrol"):
+        harness.stand_in(
+            name,
+            f"""if [[ $SLURM_JOB_ID && -e '{tries}' ]] && (($(wc -l <'{tries}') < 7)); then
+                echo >>'{tries}'; echo 'Unable to contact slurm controller' >&2; exit 1
+            fi
+            exec '{harness.lab.bin}/{name}' "$@" """,
+        )
+    run_id = running(harness, run=f'[ "$TRAINCTL_ATTEMPT" = 1 ] || {{ {READY}; {FOREVER}; }}')
+    tries.touch()
+    harness.kill_agent(run_id, 1)
+    assert outcome(harness) == ("succeeded", 2, None)
+    assert "waiting for Slurm's controller" in (harness.folder(run_id) / "slurm.log").read_text()
+
+
+def test_from_24_05_on_a_preempted_job_leaves_its_requeue_to_slurm(harness):
+    """The lab's Slurm claims that version, and the test requeues the job as that one would."""
+    scontrol, asked = f"'{harness.lab.bin}/scontrol'", harness.shared / "asked"
+    harness.stand_in(
+        "scontrol",
+        f"""case "$*" in
+            'show config') {scontrol} "$@" | sed 's/^\\(SLURM_VERSION *= \\).*/\\124.05.8/' ;;
+            requeue*) touch '{asked}' ;;
+            *) exec {scontrol} "$@" ;;
+        esac""",
+    )
+    harness.configure(partition="graceful", exclusive=True)
+    run_id = running(harness, nodes=1, run=UNTIL_SAVED)
+    urgent = ["-phigh", f"-w{harness.hosts(run_id)[0]}", "-o/dev/null", "--wrap=true"]
+    harness.lab.slurm("sbatch", *urgent)
+    eventually(lambda: not harness.queued(), "the job to exit")
+    assert not asked.exists()
+    harness.lab.slurm("scontrol", "requeue", harness.job_id(run_id))
+    assert outcome(harness) == ("succeeded", 2, None)

@@ -4,6 +4,7 @@ import os
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import attrs
 import pytest
@@ -12,6 +13,7 @@ import trainctl
 from trainctl import Devices, Machine, TrainctlError, UsageError
 from trainctl_slurm import SlurmPiece
 from trainctl_slurm.cluster import slurm_seconds
+from trainctl_slurm.options import DIRECTIVES
 from trainctl_slurm.scheduler import SlurmScheduler
 
 PARTITIONS = """\
@@ -55,13 +57,13 @@ def directives(text):
 
 def start_agent(text, **variables):
     """Run the script's part for one node, as srun would."""
-    function = text[text.index("start_agent() {") : text.index("\n}\n") + 3]
+    functions = text[text.index("start_agent() {") : text.index("# with_modules")]
     folder = directives(text)["chdir"]
     os.makedirs(folder, exist_ok=True)
-    for name in ("plan.json", "stop"):
-        open(f"{folder}/{name}", "a").close()
-    env = {**os.environ, "SLURM_NODEID": "1", "SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "n1"}
-    command = ["bash", "-c", f"{function}start_agent"]
+    for name, content in {"plan.json": "", "stop": "", "leader": "0.0 n1\n"}.items():
+        Path(folder, name).write_text(content)
+    env = {**os.environ, "SLURM_PROCID": "1", "SLURM_STEP_ID": "0"}
+    command = ["bash", "-c", f"{functions}start_agent"]
     done = subprocess.run(command, env=env | variables, capture_output=True, text=True, check=True)
     return done.stdout.splitlines()
 
@@ -82,7 +84,7 @@ def test_none_of_submitits_defaults_reaches_the_script(commands):
         *("open-mode", "output", "requeue", "signal"),
     }
     assert directives(text)["signal"] == "B:USR2@150"
-    assert "-m submitit" not in text and sys.executable not in text
+    assert "submitit" not in text.lower().replace("submitits", "") and sys.executable not in text
 
 
 def test_options_become_directives(commands):
@@ -127,8 +129,17 @@ def test_workers_get_their_share_of_the_node(commands, options, gres, cpus, excl
     assert ("exclusive" in found, found.get("mem")) == (exclusive, memory)
 
 
-def test_gpus_asked_for_in_slurms_words_each_get_a_worker(commands):
-    assert planned({"gres": "gpu:h100:4,nvme:1"}).procs_per_node == 4
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"gres": "gpu:h100:4,nvme:1"},
+        *({"sbatch_args": words.split()} for words in ("--gpus=8", "-G h100:8", "--gpus-per-no=4")),
+        {"sbatch_args": ["--gpus-per-socket=2", "--sockets-per-node=2"]},
+        {"sbatch_args": ["--tres-per-task=gres/gpu=4"]},
+    ],
+)
+def test_gpus_asked_for_in_slurms_words_each_get_a_worker(commands, options):
+    assert planned(options, nodes=2).procs_per_node == 4
 
 
 @pytest.mark.parametrize(
@@ -178,6 +189,12 @@ def test_surprises_are_warned_of(commands, options, keys, warning):
         ({"ssh": "-oProxyCommand=x"}, {}, "flags go in `ssh_args`"),
         ({"partition": "a\n#SBATCH --x"}, {}, "one line"),
         ({"sbatch_args": ["-N4"]}, {}, "set `nodes`"),
+        ({"sbatch_args": ["-HN4"]}, {}, "set `nodes`"),
+        ({"sbatch_args": ["--cluster=x"]}, {}, "the option `cluster`"),
+        ({"sbatch_args": ["--out=x"]}, {}, "trainctl logs"),
+        ({"sbatch_args": ["--gpus=3"]}, {"nodes": 2}, "cannot share equally"),
+        ({"cluster": "a,b"}, {}, "one cluster"),
+        ({"omit": ["ntask"]}, {}, "may write account"),
         ({"srun_args": ["--kill-on-bad-exit=1"]}, {}, "grace"),
         ({"sbatch_args": ["--mem 4G"]}, {}, "two arguments"),
         ({"pass_env": ["SLURM_NTASKS"]}, {}, "would change the job"),
@@ -202,20 +219,45 @@ def test_a_missing_sbatch_names_the_way_out(sandbox, monkeypatch):
         planned()
 
 
+def test_an_old_python3_gives_way_to_a_newer_one_and_doctor_says_which(commands, sandbox):
+    commands("getent", "exit 0")
+    commands("python3", "echo 'Python 3.6 is too old' >&2; exit 1")
+    commands("python3.20", 'echo newer; printf "%s\\n" "$@"')
+    words = start_agent(request().text)
+    assert ("newer" in words, words[words.index("--leader") + 1]) == (True, "n1")
+    found = {f.name: f for f in SlurmScheduler().doctor(planned())}["python"]
+    assert (found.level, found.detail.split()[0]) == ("ok", "newer")
+    only = planned({"python": f"{sandbox.root}/bin/python3"})
+    found = {f.name: f for f in SlurmScheduler().doctor(only)}["python"]
+    assert found.level == "warning" and "3.6 is too old" in found.detail
+
+
 @pytest.mark.parametrize(
-    ("nodes", "leader"),
+    ("image", "written"),
     [
-        ("n1", "n1"),
-        ("gpu[03-05,09],x1", "gpu03"),
-        ("a,b[1-2]", "a"),
-        ("r[2-3]n[7,9]-ib", "r2n7-ib"),
+        ("ubuntu:24.04", "ubuntu:24.04"),
+        ("nvcr.io/nvidia/pytorch:25.06", "nvcr.io#nvidia/pytorch:25.06"),
+        ("docker://host:5000/x", "host:5000#x"),
+        ("docker.io/x/y:1", "registry-1.docker.io#x/y:1"),
+        ("docker://index.docker.io/ubuntu", "registry-1.docker.io#library/ubuntu"),
+        ("ubuntu@sha256:ab12", "registry-1.docker.io#library/ubuntu:sha256:ab12"),
+        ("nvcr.io/a/b:1@sha256:ab12", "nvcr.io#a/b:sha256:ab12"),
+        ("docker://me@nvcr.io#a/b:1", "me@nvcr.io#a/b:1"),
+        ("dockerd://a/b:1", "dockerd://a/b:1"),
     ],
 )
-def test_the_leader_is_the_steps_first_node(commands, nodes, leader):
-    commands("getent", "exit 0")
-    commands("python3", 'printf "%s\\n" "$@"')
-    words = start_agent(request().text, SLURM_STEP_NODELIST=nodes)
-    assert (words[words.index("--leader") + 1], words[words.index("--node") + 1]) == (leader, "1")
+def test_an_image_is_written_in_enroots_own_form(commands, image, written):
+    text = request({"container": "pyxis"}, image=image).text
+    assert shlex.quote(f"--container-image={written}") + " " in text
+
+
+@pytest.mark.parametrize("name", sorted(set(DIRECTIVES) - {"no-requeue"}))
+def test_any_directive_can_be_left_out(commands, name):
+    passed = ("account", "qos", "reservation", "constraint", "nodelist", "exclude", "dependency")
+    options = {**dict.fromkeys((*passed, "cluster"), "a"), "partition": "gpu", "segment": 2}
+    options |= {"gpus_per_node": 2, "cpus_per_node": 2, "exclusive": True}
+    text = request({**options, "omit": [name]}, labels={"a": "b"}, time_limit="1h").text
+    assert set(directives(text)) == set(DIRECTIVES) - {name, "no-requeue"}
 
 
 def test_a_node_name_that_does_not_resolve_gives_way_to_its_address(commands):

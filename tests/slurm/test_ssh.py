@@ -1,12 +1,15 @@
 """From a laptop, through the real sshd of the lab's head host."""
 
 import os
+import shutil
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from trainctl.testing.conformance import AWAIT_GO, FOREVER, READY, assert_nothing_left, printed
+from trainctl.testing.harness import TARGET
 
 pytestmark = pytest.mark.cluster
 
@@ -66,3 +69,66 @@ def test_a_host_that_cannot_be_reached_is_named(laptop):
     stderr = laptop.run(code=125).stderr
     assert "could not reach lab through ssh" in stderr and "Traceback" not in stderr
     assert not laptop.workdir.exists()
+
+
+@pytest.mark.parametrize("shell", ["bash", "tcsh", "zsh"])
+def test_no_login_shell_and_no_profile_changes_what_our_scripts_do(harness, shell):
+    harness.as_user(shell)
+    harness.configure(
+        pass_env=["OF_THE_PROFILE"], workdir=f"{harness.workdir.parent}/$OF_THE_PROFILE"
+    )
+    harness.workdir = harness.workdir.with_name("here")
+    save = 'sleep 12; touch "$SHARED/saved"; exit 0'  # longer than KillWait
+    script = f"trap '{save}' TERM; {READY}; while :; do sleep 0.2 || :; done"
+    harness.sandbox.recipe(run=script)
+    run_id = harness.submit()
+    harness.await_files("ready0")
+    text = "a!b !! 'c' \"d\" $e `f`\ng\\h *"
+    command = ["bash", "-c", 'printf "%s|%s|%s|" "$0" "$USER" "$OF_THE_PROFILE"; cat; exit 3', text]
+    with open(harness.sandbox.write("../input", "typed\n")) as typed:
+        entered = harness.sandbox.cli("exec", "--", *command, stdin=typed, code=3)
+    assert entered.stdout == f"{text}|{shell}|here|typed\n"
+    elsewhere = {**harness.sandbox.env, "TRAINCTL_HOME": str(harness.sandbox.root / "other")}
+    assert run_id in harness.sandbox.cli("ls", "-t", TARGET, env=elsewhere, code=0).stdout
+    assert "warning" not in harness.sandbox.cli("cancel", code=0).stderr
+    assert (harness.shared / "saved").exists()
+    assert_nothing_left(harness, run_id)
+
+
+def test_a_cancel_that_cannot_be_written_says_so_and_still_ends_the_job(harness):
+    harness.as_user("bash")
+    harness.sandbox.recipe(run=f"{READY}; exec {FOREVER}")
+    run_id = harness.submit()
+    harness.await_files("ready0")
+    (harness.folder(run_id) / "stop").chmod(0o400)
+    assert "could not be told to stop" in harness.sandbox.cli("cancel", code=0).stderr
+    assert harness.sandbox.status()["state"] == "cancelled"
+
+
+@pytest.mark.parametrize("setting", ["ControlMaster no", "ControlPath none"])
+def test_a_configuration_that_refuses_sharing_is_honoured(laptop, setting):
+    with open(laptop.target["options"]["ssh_args"][1], "a") as config:
+        config.write(f"    {setting}\n")
+    for _ in range(2):
+        laptop.sandbox.cli("ls", "-t", TARGET, code=0)
+    assert len(connections(laptop)) == 2
+
+
+def test_fifty_submissions_at_once_are_all_submitted(laptop):
+    """Each thread has a connection of its own, as each command would."""
+    laptop.configure(sbatch_args=["--hold"])
+    laptop.sandbox.recipe(run="true")
+    program = f"""
+import concurrent.futures, trainctl
+def submit(_):
+    plan = trainctl.plan(trainctl.load_recipe(), target={TARGET!r}, registry=trainctl.Registry())
+    return trainctl.submit(plan).id
+with concurrent.futures.ThreadPoolExecutor(50) as pool:
+    print(len(set(pool.map(submit, range(50)))))
+"""
+    box = laptop.sandbox
+    done = subprocess.run(
+        [box.python, "-c", program], cwd=box.project, env=box.env, capture_output=True
+    )
+    shutil.rmtree(box.state / "runs")  # or each would be cancelled by a command of its own
+    assert (done.stdout, len(laptop.queued())) == (b"50\n", 50), done.stderr

@@ -33,6 +33,7 @@ def allocation_of(plan: Plan, cluster: Cluster, raw: Sequence[str]) -> Allocatio
     """Whatever `raw` sbatch arguments set in any of Slurm's ways is left to them."""
     options, devices = plan.options.of(SlurmOptions), plan.machine.accelerators
     gpus = devices.count if devices and devices.kind == "gpu" else 0
+    in_slurms_words = gpus_in_gres(options, plan.job.nodes)
     groups = cluster.groups or ()
     fitting = [group for group in groups if group.gpus_of(options.gpu_type) >= gpus]
     minutes, warning_seconds, warnings = _time(plan, fitting or groups, raw)
@@ -40,7 +41,7 @@ def allocation_of(plan: Plan, cluster: Cluster, raw: Sequence[str]) -> Allocatio
     cpus: int | str | None = options.cpus_per_node
     if cpus is None and gpus and not options.exclusive:
         cpus = _share_of_cpus(gpus, fitting)
-        if plan.offline and (plan.options["gpus_per_node"] or gpus_in_gres(options)):
+        if plan.offline and (plan.options["gpus_per_node"] or in_slurms_words):
             cpus = f"<the share of {gpus} GPUs>"
     exclusive = cpus is None if options.exclusive is None else options.exclusive
     if cpus is None and not exclusive:
@@ -54,12 +55,21 @@ def allocation_of(plan: Plan, cluster: Cluster, raw: Sequence[str]) -> Allocatio
         memory = None
 
     gres = [options.gres] if options.gres else []
-    if gpus_to_request(plan, cluster) and not (gpus_in_gres(options) or given(raw, *_GPU_FLAGS)):
+    if gpus_to_request(plan, cluster) and not (in_slurms_words or given(raw, *_GPU_FLAGS)):
         gres.insert(0, ":".join(filter(None, ("gpu", options.gpu_type, str(gpus)))))
     if (raw_gres := given(raw, "--gres")) and options.gres:
         warnings.append(f"--gres={raw_gres} replaces the option `gres`")
     elif raw_gres and gres:
         warnings.append(f"--gres={raw_gres} replaces {gres[0]}; move it to the option `gres`")
+
+    roomier = any(group.gpus_of(options.gpu_type) > gpus for group in fitting)
+    if (
+        given(raw, "--gpus")
+        and not given(raw, "--gpus-per-node")
+        and plan.job.nodes > 1
+        and roomier
+    ):
+        warnings.append(f"Slurm may spread --gpus unevenly; write --gpus-per-node={gpus} instead")
 
     all_have_gpus = groups and all(group.gpus for group in groups)
     if all_have_gpus and not devices and plan.options["gpus_per_node"] is None:

@@ -22,6 +22,7 @@ class Token(enum.Enum):
     NO_WORKDIR = "no-workdir"
     NODE_SETUP_FAILED = "node-setup-failed"
     NO_MODULES = "no-modules"
+    NO_PYTHON = "no-python"
     TOO_MANY_REQUEUES = "too-many-requeues"
 
 
@@ -37,6 +38,7 @@ class TaskEnd(NamedTuple):
 
     host: str
     node: int
+    """The first, where it names several."""
     how: str
 
 
@@ -45,9 +47,11 @@ _TOKEN = "@trainctl:([a-z-]+)(.*)"
 _TASK_ENDED = "srun: error: ([^ ]+): tasks? ([0-9]+)[-0-9,]*: (.*)"
 _NODE_FAILED = "srun: error: Node failure on ([^ ]+)$"
 _JOB_ENDED = r"\*\*\* JOB [0-9]+ ON [^ ]+ CANCELLED AT [^ ]+( DUE TO [A-Z ]+[A-Z])?"
-_OUT_OF_MEMORY = "oom[-_]kill event|: Out Of Memory|[Ee]xceeded (job )?memory limit"
+_OVER_THE_LIMIT = "[Ee]xceeded (job )?memory limit"
+_OUT_OF_MEMORY = f"oom[-_]kill event|: Out Of Memory|{_OVER_THE_LIMIT}"
 _NO_IMAGE = (
-    "pyxis:|--container-|FATAL: |docker: |Unable to find image|(apptainer|docker): (command )?not"
+    "error: pyxis:|--container-|FATAL: |docker: |Unable to find image"
+    "|(apptainer|docker): (command )?not"
 )
 _FACTS = (_TOKEN, _TASK_ENDED, _NODE_FAILED, _JOB_ENDED, _OUT_OF_MEMORY, _NO_IMAGE)
 _LABEL = "^( *[0-9]+: )?"
@@ -122,6 +126,10 @@ class BatchLog:
 
     def ran_out_of_memory(self) -> bool:
         return any(self._lines(_OUT_OF_MEMORY))
+
+    def was_ended_for_memory(self) -> bool:
+        """Slurm ended the whole job, as it does where it polls memory in place of capping it."""
+        return any(self._lines(_OVER_THE_LIMIT))
 
     def names_a_container(self) -> bool:
         return any(self._lines(_NO_IMAGE))

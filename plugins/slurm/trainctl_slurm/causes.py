@@ -40,7 +40,7 @@ def cause_of_end(
 ) -> Failure | None:
     """What Slurm knows. `log` and `events` are those since the last requeue."""
     evidence = log.last_lines()
-    if state.name == "OUT_OF_MEMORY" or log.ran_out_of_memory():
+    if _ended_for_memory(state, log, events):
         return Failure(
             kind="oom",
             message="the job used more memory than Slurm gave it",
@@ -62,6 +62,22 @@ def cause_of_end(
     if any(event["type"] == "verdict" for event in events):
         return None
     return _cause_of_silence(job, state, log, agents_started=bool(started))
+
+
+def _ended_for_memory(state: JobState, log: BatchLog, events: Sequence[Event]) -> bool:
+    """Slurm marks a whole step with any kill for memory in it, even one that a restart mended."""
+    if log.was_ended_for_memory():
+        return True
+    is_marked = state.name == "OUT_OF_MEMORY" or log.ran_out_of_memory()
+    if not is_marked or state.name in (*_BY_STATE, "CANCELLED"):
+        return False
+    marked = {task.node for task in log.task_ends() if task.how.startswith("Out Of Memory")}
+    for failure in (event.get("failure") for event in events if event["type"] == "verdict"):
+        if failure and failure["kind"] in ("preempted", "time_limit"):
+            return False
+        if failure and failure["kind"] == "node_lost" and marked and failure["node"] not in marked:
+            return False
+    return True
 
 
 def failed_node(log: BatchLog) -> Failure | None:
@@ -103,7 +119,7 @@ def _failed_start(job: SlurmJob, task: TaskEnd, log: BatchLog) -> Failure:
         failure = Failure(
             kind="step", step="node_setup", node=node, message=message, evidence=evidence
         )
-    elif (own if own.text else log).names_a_container():
+    elif not own.told(Token.NO_PYTHON) and (own if own.text else log).names_a_container():
         failure = _no_container(where, node, evidence)
     else:
         failure = Failure(
@@ -111,7 +127,8 @@ def _failed_start(job: SlurmJob, task: TaskEnd, log: BatchLog) -> Failure:
             node=node,
             message=f"the agent could not start on {where}",
             evidence=evidence,
-            advice="It needs bash and Python 3.8+ there: see the options `python` and `modules`.",
+            advice="It needs bash and Python 3.8 or later there, and in the image if the job has "
+            "one: see the options `python` and `modules`.",
         )
     # srun reports tasks that ended alike in one line, with a list of hosts.
     return attrs.evolve(failure, host=log.hosts().get(node, task.host))

@@ -8,13 +8,12 @@ from shlex import quote
 
 import attrs
 
-from trainctl import Job, Site, TrainctlError, UsageError, state_home
+from trainctl import Job, Site, TrainctlError, UsageError
 from trainctl_slurm.containers import runtime_of
 from trainctl_slurm.login import LoginHost
-from trainctl_slurm.options import SlurmOptions, given
+from trainctl_slurm.options import SlurmOptions, given, omitted
+from trainctl_slurm.workdir import assumed, workdir_on
 
-_VARIABLE = re.compile(r"(^~(?=/|$)|\$\{\w+\}|\$\w+)")
-_REMOTE_WORKDIR = '"${TRAINCTL_HOME:-${XDG_STATE_HOME:-$HOME/.local/state}/trainctl}/slurm"'
 _SINFO = "Partition:|,Time:|,DefaultTime:|,PreemptMode:|,Nodes:|,CPUs:|,Gres:|,Available:|"
 
 
@@ -59,53 +58,44 @@ def describe_site(job: Job, options: SlurmOptions, host: LoginHost | None) -> Si
         storage=cluster.workdir,
         # Apptainer's images are read-only, so pip installs into the shared home folder.
         shared_environment=runtime_of(job.image, options) in ("none", "apptainer"),
-        gpus_per_node=gpus_in_gres(options),
+        gpus_per_node=gpus_in_gres(options, job.nodes),
         facts={"slurm": cluster},
     )
 
 
-def gpus_in_gres(options: SlurmOptions) -> int | None:
+def gpus_in_gres(options: SlurmOptions, nodes: int) -> int | None:
     """The GPUs a node that the user asked for in Slurm's own words."""
-    if per_node := given(options.sbatch_args, "--gpus-per-node", "--gpus-per-task"):
-        return sum(map(int, re.findall(r"(?:^|[:,])(\d+)(?=,|$)", per_node)))
-    gres = given(options.sbatch_args, "--gres") or options.gres or ""
-    return sum(_gpus(gres).values()) or None
+    raw = options.sbatch_args
+    if per_node := given(raw, "--gpus-per-node", "--gpus-per-task"):
+        return _count(per_node)
+    if per_socket := given(raw, "--gpus-per-socket"):
+        return _count(per_socket) * _count(given(raw, "--sockets-per-node") or "1")
+    gres = given(raw, "--gres") or options.gres or ""
+    per_task = (given(raw, "--tres-per-task") or "").replace("=", ":")
+    if count := sum(_gpus(gres).values()) or sum(_gpus(per_task).values()):
+        return count
+    total = _count(given(raw, "--gpus") or "")
+    if total % nodes:
+        raise UsageError(
+            f"`sbatch_args` asks for {total} GPUs, which {nodes} nodes cannot share equally; "
+            "set the option `gpus_per_node` instead"
+        )
+    return total // nodes or None
 
 
-def workdir_word(options: SlurmOptions) -> str:
-    """The work folder as one word of bash, for the login host to fill in."""
-    if options.workdir is None:
-        return _REMOTE_WORKDIR if options.ssh else quote(str(state_home() / "slurm"))
-    parts = _VARIABLE.split(options.workdir)
-    return "".join(
-        f'"${{{_name(part)}:?is not set}}"' if index % 2 else quote(part)
-        for index, part in enumerate(parts)
-    )
-
-
-def _name(variable: str) -> str:
-    return "HOME" if variable == "~" else variable.strip("${}")
+def _count(text: str) -> int:
+    """`h100:4,a100:2` is 6."""
+    return sum(map(int, re.findall(r"(?:^|[:,])(\d+)(?=,|$)", text)))
 
 
 def _assume(options: SlurmOptions) -> Cluster:
-    def fill(match: re.Match[str]) -> str:
-        name = _name(match[0])
-        placeholder = f"{'' if match.start() else '/'}<{name} on {options.ssh or 'the cluster'}>"
-        return placeholder if options.ssh else os.environ.get(name, placeholder)
-
-    if options.workdir is None and not options.ssh:
-        workdir = str(state_home() / "slurm")
-    else:
-        workdir = _VARIABLE.sub(fill, options.workdir or "~/.local/state/trainctl/slurm")
-    cwd = _VARIABLE.sub(fill, "~") if options.ssh else os.getcwd()
-    return Cluster(workdir=os.path.normpath(workdir), cwd=cwd)
+    cwd = assumed("~", options) if options.ssh else os.getcwd()
+    return Cluster(workdir=assumed(options.workdir, options), cwd=cwd)
 
 
 def _discover(options: SlurmOptions, host: LoginHost) -> Cluster:
     reply = host.run(
         "command -v sbatch >/dev/null || exit 100\n"
-        f"(: {workdir_word(options)}) || exit 101\n"
-        f"printf '%s\\0' {workdir_word(options)} \"$PWD\"\n"
         f"sinfo --all --exact --noheader --Format={quote(_SINFO)}"
     )
     if reply.code == 100:
@@ -115,18 +105,22 @@ def _discover(options: SlurmOptions, host: LoginHost) -> Cluster:
             else "Run trainctl on a login host, or name one with `-o ssh=HOST`."
         )
         raise TrainctlError(f"there is no `sbatch` on {host.name}. {advice}")
-    if reply.code == 101:
-        unset = reply.error.split(": ")[-2]
-        raise UsageError(f"`workdir` names ${unset}, which is not set on {host.name}")
+    workdir = workdir_on(host, options)
+    if "chdir" in omitted(options):  # Slurm then knows the job by the folder's real path.
+        workdir = host.check(f"realpath -m {quote(workdir)}", "find `workdir`").text[:-1]
     if reply.code and re.search("Unable to contact|configuration", reply.error):
         raise TrainctlError(f"Slurm does not answer on {host.name}: {reply.error}")
-    workdir, cwd, table = reply.text.split("\0")
+    if reply.code and options.cluster and re.search("(?i)cluster|database", reply.error):
+        raise UsageError(
+            f"{host.name} cannot reach the cluster {options.cluster}: {reply.error}\n"
+            "`sacctmgr show clusters` lists those that the option `cluster` can name."
+        )
     # Some sites keep sinfo from their users; sbatch is then the only judge.
-    groups = None if reply.code else parse_groups(table, partition_of(options))
+    groups = None if reply.code else parse_groups(reply.text, partition_of(options))
     preemptible = [group.partition for group in groups or () if group.preemptible]
     return Cluster(
-        workdir=os.path.normpath(workdir),
-        cwd=cwd,
+        workdir=workdir,
+        cwd=host.variables["PWD"] if options.ssh else os.getcwd(),
         groups=groups,
         preemption_grace=_preemption_grace(host, preemptible[0]) if preemptible else None,
     )

@@ -12,6 +12,13 @@ import attrs
 from trainctl import Plan, UsageError
 from trainctl_slurm.options import SlurmOptions, SlurmPiece
 
+_OF_THE_JOB = (
+    *("JOB_ID", "JOBID", "JOB_NAME", "JOB_NODELIST", "NODELIST", "JOB_NUM_NODES", "NNODES"),
+    *("STEP_NODELIST", "STEP_NUM_NODES", "CPUS_ON_NODE"),
+)
+_INTO_DOCKER = ("USER", "TRAINCTL_SLURM_CPUS", *(f"SLURM_{name}" for name in _OF_THE_JOB))
+_DOCKER_HUB = "registry-1.docker.io"
+
 
 @attrs.frozen(kw_only=True)
 class Container:
@@ -65,9 +72,8 @@ def container_of(plan: Plan, workdir: str, chdir: str | None, *, gpus: bool) -> 
     if runtime == "pyxis":
         if options.container_args:
             raise UsageError("pyxis takes its arguments from srun: use `srun_args`")
-        flags = [
+        flags = [  # With no name, pyxis itself removes the container, however the job ends.
             f"--container-image={image}",
-            f"--container-name={name}",
             f"--container-mounts={','.join(map(str, binds))}",
             "--container-writable",
             "--no-container-mount-home",  # its ~/.local would hide the image's packages
@@ -87,7 +93,7 @@ def container_of(plan: Plan, workdir: str, chdir: str | None, *, gpus: bool) -> 
         *("--network=host", "--ipc=host", "--uts=host"),
         *("--ulimit=memlock=-1", "--ulimit=stack=67108864"),
         *(f"--volume={bind}" for bind in binds),
-        *(f"--env={variable}" for variable in ("USER", "SLURM_JOB_ID", *options.pass_env)),
+        *(f"--env={variable}" for variable in (*_INTO_DOCKER, *options.pass_env)),
         *([f"--workdir={chdir}"] if chdir else []),
         *(word for piece in plan.pieces_of(SlurmPiece) for word in piece.docker_args),
         *options.container_args,
@@ -112,15 +118,31 @@ def _check_mounts(plan: Plan, runtime: str) -> None:
 
 
 def _image(image: str, runtime: str) -> str:
+    if runtime == "pyxis" and image.startswith("docker://"):
+        return _for_enroot(image.removeprefix("docker://"))
     if image.startswith("/") or "://" in image:
         return image
     if image.startswith((".", "~")) or image.endswith((".sif", ".sqsh", ".squashfs")):
         raise UsageError(f"give the image {image} by its absolute path on the nodes")
     if runtime == "apptainer":
         return f"docker://{image}"
-    if runtime == "pyxis" and "#" not in image:  # enroot ends a registry's name with #
-        return re.sub(r"^([^/]*[.:][^/]*|localhost)/", r"\1#", image)
-    return image
+    return _for_enroot(image) if runtime == "pyxis" else image
+
+
+def _for_enroot(image: str) -> str:
+    """`[USER@]REGISTRY#NAME:TAG`, the one spelling that enroot 3 and 4 read alike."""
+    image, _, digest = image.partition("@sha256:")
+    if "#" not in image:
+        image = re.sub(r"^([^/]*[.:][^/]*|localhost)/", r"\1#", image)
+    place, _, name = image.rpartition("#")
+    if not place and not digest:
+        return name
+    user, at, registry = place.rpartition("@")
+    if registry in ("", "docker.io", "index.docker.io", _DOCKER_HUB):
+        registry, name = _DOCKER_HUB, name if "/" in name else f"library/{name}"
+    if digest:
+        name = f"{name.partition(':')[0]}:sha256:{digest}"
+    return f"{user}{at}{registry}#{name}"
 
 
 def _binds(plan: Plan, workdir: str) -> list[_Bind]:

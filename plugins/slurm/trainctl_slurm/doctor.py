@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator
-from shlex import quote
+from shlex import join, quote
+from typing import Literal
 
 from trainctl import Finding, Plan, render_template
 from trainctl_slurm.allocation import gpus_to_request
@@ -13,7 +14,7 @@ from trainctl_slurm.cluster import Cluster, partition_of
 from trainctl_slurm.containers import runtime_of
 from trainctl_slurm.login import LoginHost
 from trainctl_slurm.options import SlurmOptions
-from trainctl_slurm.script import render
+from trainctl_slurm.script import pythons, render
 from trainctl_slurm.submit import exports
 
 _LOCAL_FILE_SYSTEMS = ("tmpfs", "ramfs", "overlayfs", "ext2/ext3", "xfs", "btrfs")
@@ -30,11 +31,12 @@ def examine(host: LoginHost, plan: Plan) -> Iterator[Finding]:
     yield from _container(host, plan, options)
     if options.modules:
         yield _modules(host, plan, options)
+    yield from _python(host, plan, options)
     for mount in plan.mounts:
         yield _exists(host, f"mount {mount.name}", str(mount.path))
     if host.run("sacct --noheader --allocations --starttime=now").code:
         yield Finding("accounting", "ok", "off: old jobs' results come from their files")
-    reply = host.run(f"{exports(plan)}printf %s {quote(request.text)} | sbatch --test-only")
+    reply = host.run(f"{exports(host, plan)}printf %s {quote(request.text)} | sbatch --test-only")
     said = re.sub(r"sbatch: (error: )?(Job \d+ )?", "", reply.error)
     yield Finding("sbatch --test-only", "error" if reply.code else "ok", said)
 
@@ -81,11 +83,46 @@ def _nodes(plan: Plan, cluster: Cluster, options: SlurmOptions) -> Iterator[Find
 
 
 def _modules(host: LoginHost, plan: Plan, options: SlurmOptions) -> Finding:
-    load = render_template(__package__, "modules.sh.j2", options=options)
-    reply = host.run(f"{exports(plan)}give_up() {{ exit 1; }}\n{load}")
+    reply = host.run(f"{_prelude(host, plan, options)}with_modules true >&2")
     if reply.code:
-        return Finding("modules", "warning", f"{host.name} cannot load them: {reply.error}")
+        return Finding("modules", "warning", f"{host.name} cannot load them: {_words(reply.error)}")
     return Finding("modules", "ok", ", ".join(options.modules))
+
+
+def _python(host: LoginHost, plan: Plan, options: SlurmOptions) -> Iterator[Finding]:
+    """It is found as a node would find it. An image that must first be pulled is left alone."""
+    runtime, image, where = runtime_of(plan.job.image, options), str(plan.job.image), host.name
+    enter = ""
+    if (
+        runtime == "apptainer"
+        and not host.run(f"command -v apptainer && test -r {quote(image)}").code
+    ):
+        enter, where = join(["apptainer", "exec", *options.container_args, image]), image
+    elif runtime != "none":
+        return
+    show = quote("import platform, sys; print(sys.executable, platform.python_version())")
+    reply = host.run(
+        f"{_prelude(host, plan, options)}with_modules {enter} "
+        f'bash -pc "$(declare -f run_python)"\'; run_python "$@"\' bash -I -c {show}'
+    )
+    if not reply.code:
+        yield Finding("python", "ok", f"{reply.text.strip()} ({where})")
+    elif "@trainctl:no-python" in reply.text:
+        advice = "the nodes need 3.8 or later: see the options `python` and `modules`"
+        level: Literal["error", "warning"] = "error" if enter else "warning"
+        yield Finding("python", level, f"{where}: {_words(reply.text)}; {advice}")
+
+
+def _prelude(host: LoginHost, plan: Plan, options: SlurmOptions) -> str:
+    values = {"options": options, "pythons": pythons(options)}
+    parts = (
+        render_template(__package__, f"{name}.sh.j2", **values) for name in ("modules", "python")
+    )
+    return "\n".join([exports(host, plan), *parts, ""])
+
+
+def _words(output: str) -> str:
+    return re.sub(r"@trainctl:\S+", "", output).strip()
 
 
 def _container(host: LoginHost, plan: Plan, options: SlurmOptions) -> Iterator[Finding]:

@@ -9,24 +9,20 @@ from collections.abc import Iterator
 from shlex import quote
 
 from trainctl import Ref, RunInfo
-from trainctl_slurm.cluster import workdir_word
 from trainctl_slurm.login import LoginHost
-from trainctl_slurm.options import SlurmOptions
-
-_ANY_USER = {'"${USER:?is not set}"': "*", '"${LOGNAME:?is not set}"': "*"}
+from trainctl_slurm.options import SlurmOptions, cluster_name
+from trainctl_slurm.workdir import everyones_workdirs, workdir_on
 
 
 def own_jobs(host: LoginHost, options: SlurmOptions) -> Iterator[tuple[RunInfo, Ref]]:
-    return _read(host, options, f"{workdir_word(options)}/jobs/*", "-O $folder")
+    return _read(host, options, f"{quote(workdir_on(host, options))}/jobs/*", "-O $folder")
 
 
 def shared_runs(
     host: LoginHost, options: SlurmOptions, prefix: str
 ) -> Iterator[tuple[RunInfo, Ref]]:
     """In `workdir`; and where that names the user, in everyone else's."""
-    workdirs = workdir_word(options)
-    for user, anyone in _ANY_USER.items():
-        workdirs = workdirs.replace(user, anyone)
+    workdirs = everyones_workdirs(host, options)
     return _read(host, options, f"{workdirs}/runs/{quote(prefix)}*", "-r $folder/run.json")
 
 
@@ -47,12 +43,14 @@ def _read(
         try:
             described = json.loads(text)
             info = RunInfo.from_json(described)
+            if cluster := described.get("cluster"):  # Several may share a `workdir`.
+                cluster_name(cluster)
         except (ValueError, TypeError, AttributeError):  # damaged
             continue
         parent, run_id = os.path.split(os.path.normpath(path))
         # The files may be someone else's, so they have no say in how the cluster is reached.
         if re.fullmatch("[0-9]+", job) and info.id == run_id:
-            place = {"ssh": options.ssh, "ssh_args": list(options.ssh_args)}
+            place = {"ssh": options.ssh, "ssh_args": list(options.ssh_args), "cluster": cluster}
             folder = os.path.join(os.path.dirname(parent), "jobs", run_id)
             artifacts = described.get("artifacts")
             yield info, {**place, "folder": folder, "job": job, "artifacts": artifacts}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from shlex import quote
 
@@ -10,6 +11,7 @@ import attrs
 from trainctl import Ref, TrainctlError, UnreachableError, UsageError
 from trainctl_slurm.login import LoginHost
 from trainctl_slurm.shared_record import share, shared_folder
+from trainctl_slurm.shell import BASH
 
 _ENDED = frozenset(
     {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"}
@@ -63,7 +65,7 @@ class SlurmJob:
             return None
         reply = self.host.run(
             f"sacct --noheader --parsable2 --allocations --duplicates --jobs={self.id} "
-            "--format=State,WorkDir"
+            '--format=State,WorkDir ${SLURM_CLUSTERS:+"--clusters=$SLURM_CLUSTERS"}'
         )
         ours = [line for line in reply.text.splitlines() if line.endswith(f"|{self.folder}")]
         if not ours:
@@ -81,6 +83,12 @@ class SlurmJob:
         state = self.state()
         if state.ended or (agents_run and state.name == "RUNNING" and not (force or told.code)):
             return
+        if agents_run and told.code:
+            logging.getLogger("trainctl").warning(
+                "the agents could not be told to stop (%s), so scancel ends the job, and its "
+                "workers get only Slurm's KillWait",
+                told.error,
+            )
         reply = self.host.run(
             f"scancel {self.id} || exit; rm -f {quote(self.folder)}/secrets.json; exit 0"
         )
@@ -106,5 +114,5 @@ class SlurmJob:
     def exec(self, node: int, command: Sequence[str], *, tty: bool) -> int:
         if (state := self.state()).name != "RUNNING":
             raise UsageError(f"exec needs a running job, and Slurm's is {state.name.lower()}")
-        script = ["bash", f"{self.folder}/exec.sh", str(self.id), str(node)]
+        script = [*BASH, f"{self.folder}/exec.sh", str(self.id), str(node)]
         return self.host.attach([*script, "pty" if tty else "pipe", *command], tty=tty)

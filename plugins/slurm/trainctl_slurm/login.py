@@ -1,191 +1,136 @@
-"""The login host: one bash that stays open, on this machine or at the other end of `ssh`."""
+"""The login host: where Slurm's commands run, on this machine or at the other end of `ssh`."""
 
 from __future__ import annotations
 
-import contextlib
+import base64
 import os
-import select
 import subprocess
-import tempfile
 import threading
-import weakref
-from collections.abc import Callable, Sequence
-from shlex import join, quote, split
-from typing import IO
-
-import attrs
+from collections.abc import Mapping, Sequence
+from shlex import join
+from typing import TYPE_CHECKING
 
 from trainctl import TrainctlError, UnreachableError
+from trainctl_slurm.shell import BASH, Input, Reply, Shell
+
+if TYPE_CHECKING:
+    from trainctl_slurm.ssh import Ssh
 
 # All else is hidden from Slurm's commands, and so from the job. SLURM_*, SBATCH_* and SQUEUE_*
 # would change what they do, and the rest is the submitter's own business.
 _KEPT = (
-    "PATH|HOME|USER|LOGNAME|SHELL|LANG|TZ|KRB5CCNAME|MODULEPATH|MODULESHOME"
-    "|SLURM_CONF|SLURM_CONF_SERVER|SLURM_JWT"
+    *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "TZ", "KRB5CCNAME"),
+    *("MODULEPATH", "MODULESHOME", "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"),
 )
-# One line, as a login shell of the csh family cannot pass on more.
-_PRELUDE = (
-    'set +eu; unalias -a; for name in $(compgen -A function); do unset -f "$name"; done; '
-    f'for name in $(compgen -e); do case $name in {_KEPT}) ;; *) export -n "$name" ;; esac; done; '
+PIN_TOOLS = (
+    "for tool in cat dd dirname find grep head id mkdir mv rm sed sleep stat tail tar touch wc "
+    "xargs; do for tool in {/usr,}/bin/$tool; do "
+    'if [[ -x $tool ]]; then hash -p "$tool" "${tool##*/}"; fi; done; done'
 )
-_SILENCE = 300.0
-"""Seconds without a byte after which the shell is given up. Slurm's own timeouts are shorter."""
-
-
-@attrs.frozen
-class Reply:
-    """A script's exit code and what it printed."""
-
-    code: int
-    output: bytes
-    error: str
-
-    @property
-    def text(self) -> str:
-        return self.output.decode(errors="surrogateescape")
+"""One line of bash, after which no look-alike on the user's PATH stands in for a plain tool."""
 
 
 class LoginHost:
     """The machine on which Slurm's commands run. After a dropped connection it reconnects."""
 
-    def __init__(self, ssh: str | None, ssh_args: Sequence[str] = ()) -> None:
+    def __init__(
+        self, ssh: str | None, ssh_args: Sequence[str] = (), cluster: str | None = None
+    ) -> None:
         self.ssh = ssh
+        self.cluster = cluster
         self.name = ssh or "this machine"
         self._ssh_args = ssh_args
-        self._ssh_command: list[str] | None = None
-        self._shell: _Shell | None = None
+        self._client: Ssh | None = None
+        self._variables: Mapping[str, str] = {} if ssh else os.environ
+        self._shell: Shell | None = None
         self._lock = threading.Lock()
 
-    def run(self, script: str) -> Reply:
+    @property
+    def variables(self) -> Mapping[str, str]:
+        """All that the user has there, after logging in."""
+        if not self._variables:
+            self.run(":")
+        return self._variables
+
+    def run(self, script: str, given: Input | None = None) -> Reply:
         with self._lock:
-            if self._shell is None or not self._shell.alive:
-                # Only a login shell is sure to have Slurm on its PATH.
-                self._shell = _Shell(self._command("bash -l" if self.ssh else "bash"))
-            shell = self._shell
             try:
-                return shell.ask(script)
-            except (EOFError, OSError):
-                raise UnreachableError(self._lost(shell.close())) from None
+                if self._shell is None or not self._shell.alive:
+                    self._connect()
+                assert self._shell
+                return self._shell.ask(script, given)
+            except (EOFError, BrokenPipeError):
+                raise UnreachableError(self._lost(self._disconnect())) from None
             except BaseException:
-                shell.close()  # half an answer would be taken for the next one
+                self._disconnect()  # half an answer would be taken for the next one
                 raise
 
-    def check(self, script: str, doing: str) -> Reply:
+    def check(self, script: str, doing: str, given: Input | None = None) -> Reply:
         """Run a script that stops at its first failure, and raise if it did."""
-        reply = self.run(f"set -e\n{script}")
+        reply = self.run(f"set -e\n{script}", given)
         if reply.code:
             raise TrainctlError(f"could not {doing} on {self.name}: {reply.error}")
         return reply
 
-    def send(self, script: str, write: Callable[[IO[bytes]], None], doing: str) -> None:
-        """Run one line of bash on the data that `write` gives."""
-        command = self._command(f"bash -c {quote(script)}")
-        with tempfile.TemporaryFile() as errors:
-            process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=errors
-            )
-            assert process.stdin
-            try:
-                with contextlib.suppress(BrokenPipeError), process.stdin:
-                    write(process.stdin)
-            finally:
-                code = process.wait()
-            if code == 255 and self.ssh:
-                raise UnreachableError(self._lost(_text_of(errors)))
-            if code:
-                raise TrainctlError(f"could not {doing} on {self.name}: {_text_of(errors)}")
-
     def attach(self, words: Sequence[str], *, tty: bool) -> int:
         """Run a command on this process's standard streams."""
-        script = f"{_PRELUDE}{'export TERM; ' if tty else ''}exec {join(words)}"
-        if self.ssh:
-            # Hide the profile's greeting, which would end up in the command's output.
-            login = join(["bash", "-lc", f"exec >&3 3>&-; {script}"])
-            script = f"exec {login} 3>&1 >/dev/null"
-        code = subprocess.call(self._command(join(["bash", "-c", script]), tty=tty))
+        kept = self._kept(self.variables)
+        if tty and "TERM" in os.environ:
+            kept["TERM"] = os.environ["TERM"]
+        if not self._client:
+            code = subprocess.call(words, env=kept)
+        else:
+            kept.pop("SLURM_JWT", None)  # Other users can read a command line.
+            code = self._attach_through(
+                self._client, ["env", "-i", *map("=".join, kept.items()), *words], tty
+            )
         return 128 - code if code < 0 else code
 
-    def _command(self, line: str, *, tty: bool = False) -> list[str]:
-        if not self.ssh:
-            return split(line)
-        if self._ssh_command is None:
-            from trainctl_slurm.ssh import ssh_command
+    @staticmethod
+    def _attach_through(client: Ssh, words: Sequence[str], tty: bool) -> int:
+        mark = b"" if tty else os.urandom(16).hex().encode()
+        # The login shell must read the line, and each has characters of its own to fear.
+        script = base64.b64encode(b"printf '%s'; exec %s" % (mark, os.fsencode(join(words))))
+        line = _in_bash("-c", f'eval "$(echo {script.decode()} | base64 -d)"')
+        if tty:
+            return subprocess.call(client.command(line, tty=True))
+        with subprocess.Popen(client.command(line), stdout=subprocess.PIPE, bufsize=0) as process:
+            assert process.stdout
+            greeting = b""
+            while not greeting.endswith(mark) and (byte := process.stdout.read(1)):
+                greeting += byte
+            subprocess.call(["cat"], stdin=process.stdout)
+        return process.returncode
 
-            self._ssh_command = ssh_command(self.ssh, self._ssh_args)
-        return [*self._ssh_command, "-t" if tty else "-T", "--", self.ssh, line]
+    def _connect(self) -> None:
+        if not self.ssh:
+            self._shell = Shell(list(BASH), self._kept(os.environ))
+        else:
+            from trainctl_slurm.login_profile import read_profile
+            from trainctl_slurm.ssh import Ssh
+
+            self._client = self._client or Ssh(self.ssh, self._ssh_args)
+            self._shell = self._client.open_shell(_in_bash())
+            self._variables, settings = read_profile(self._shell)
+            self._shell.tell(f'exec /usr/bin/env -i "$BASH" {join(BASH[1:])}')
+            self._shell.tell(join(["export", *map("=".join, self._kept(self._variables).items())]))
+            self._shell.tell(settings)
+        self._shell.tell(PIN_TOOLS)
+
+    def _disconnect(self) -> str:
+        shell, self._shell = self._shell, None
+        return shell.close() if shell else ""
+
+    def _kept(self, variables: Mapping[str, str]) -> dict[str, str]:
+        kept = {name: variables[name] for name in _KEPT if name in variables}
+        return {**kept, "SLURM_CLUSTERS": self.cluster} if self.cluster else kept
 
     def _lost(self, said: str) -> str:
-        if not self.ssh:
-            return f"Slurm's commands gave no answer on this machine. {said}".strip()
-        return (
-            f"could not reach {self.ssh} through ssh: {said or 'the connection closed'}\n"
-            f"Check that `{join(['ssh', *self._ssh_args, self.ssh])}` logs you in."
-        )
+        if self._client:
+            return self._client.lost(said)
+        return f"Slurm's commands gave no answer on this machine. {said}".strip()
 
 
-class _Shell:
-    """One bash process, which is given one script after another."""
-
-    def __init__(self, command: list[str]) -> None:
-        # Not a pipe: ssh's shared connection outlives this process and would hold it open.
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors
-        )
-        self._end = weakref.finalize(self, _end, self._process, self._errors)
-        self._first = _PRELUDE
-
-    @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
-
-    def ask(self, script: str) -> Reply:
-        assert self._process.stdin
-        mark = os.urandom(16).hex()
-        # The first mark leaves out whatever the login printed. `eval` keeps a script that does
-        # not parse from ending the shell.
-        request = (
-            f"{self._first}printf {mark}\n"
-            f"{{ said=$(eval {quote(script)} 2>&1 >&3 3>&- </dev/null); }} 3>&1\n"
-            f"printf '{mark}%s {mark}%s{mark}.' $? \"$said\"\n"
-        )
-        self._first = ""
-        self._process.stdin.write(request.encode(errors="surrogateescape"))
-        self._process.stdin.flush()
-        _, output, code, error, _ = self._read_until(f"{mark}.".encode()).split(mark.encode())
-        return Reply(int(code), output, error.decode(errors="replace").strip())
-
-    def _read_until(self, end: bytes) -> bytes:
-        assert self._process.stdout
-        descriptor, data = self._process.stdout.fileno(), bytearray()
-        waiter = select.poll()
-        waiter.register(descriptor, select.POLLIN)
-        searched = 0
-        while data.find(end, searched) < 0:
-            searched = max(0, len(data) - len(end))
-            if not waiter.poll(_SILENCE * 1000) or not (chunk := os.read(descriptor, 1 << 20)):
-                raise EOFError
-            data += chunk
-        return bytes(data)
-
-    def close(self) -> str:
-        """End it, and give what it printed as errors."""
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(0.2)  # ssh gives its reason just after its output closes
-        said = _text_of(self._errors)
-        self._end()
-        return said
-
-
-def _end(process: subprocess.Popen[bytes], errors: IO[bytes]) -> None:
-    process.kill()
-    process.wait()
-    for stream in (process.stdin, process.stdout, errors):
-        if stream:
-            with contextlib.suppress(OSError):
-                stream.close()
-
-
-def _text_of(file: IO[bytes]) -> str:
-    file.seek(0)
-    return "\n".join(file.read().decode(errors="replace").strip().splitlines()[-10:])
+def _in_bash(*arguments: str) -> str:
+    """A line for the user's login shell, whichever that is."""
+    return join(["exec", "/usr/bin/env", *BASH, *arguments])

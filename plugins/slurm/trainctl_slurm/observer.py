@@ -76,7 +76,8 @@ class Observer:
     def _read_markers(self) -> _Markers:
         job = self._job
         reply = job.host.run(
-            f"if cd {quote(job.folder)}; then own=1; else cd {quote(job.shared)} || exit; fi\n"
+            f"if cd {quote(job.folder)} && [[ -e slurm.log ]]; then own=1\n"
+            f"else cd {quote(job.shared)} || exit; fi\n"
             "read -r cancelled <cancelled; read -r ended _ <ended; read -r job <job-id\n"
             "read -r state requeues <state; [[ -e secrets.json ]] && secrets=1\n"
             "read -r outcome <outcome\n"

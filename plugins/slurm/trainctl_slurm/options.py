@@ -22,7 +22,7 @@ _SET_BY_TRAINCTL = {
     "--no-requeue": "set `requeues: 0` in the recipe",
     "--kill-on-bad-exit": "the agents stop the other nodes, and give them their grace",
     "--array": "submit one run for each element",
-    "--clusters": "set the option `ssh` to that cluster's login host",
+    "--clusters": "set the option `cluster`",
     "--wrap": "set `run` in the recipe",
     "--parsable": "trainctl reads the job's id itself",
     "--wait": "`trainctl run` follows the job",
@@ -46,9 +46,40 @@ _SHORT_FLAGS = {
 }
 
 
+_READ = (
+    *("--gres", "--gpus-per-node", "--gpus-per-task", "--gpus-per-socket", "--sockets-per-node"),
+    *(
+        "--tres-per-task",
+        "--cpus-per-gpu",
+        "--exclusive",
+        "--mem",
+        "--mem-per-cpu",
+        "--mem-per-gpu",
+    ),
+)
+_KNOWN = (*_SET_BY_TRAINCTL, *_SHORT_FLAGS.values(), *_READ)
+DIRECTIVES = (
+    *("account", "chdir", "clusters", "comment", "constraint", "cpus-per-task", "dependency"),
+    *("exclude", "exclusive", "gres", "job-name", "mem", "no-requeue", "nodelist", "nodes"),
+    *("ntasks-per-node", "open-mode", "output", "partition", "qos", "requeue", "reservation"),
+    *("segment", "signal", "time"),
+)
+"""Those that trainctl may write."""
+
+
 def flag_of(argument: str) -> str:
-    """The long name of the Slurm flag that an argument sets."""
-    return _SHORT_FLAGS.get(argument[:2]) or re.split(r"[= ]", argument)[0]
+    """The long name of the Slurm flag that an argument sets. Slurm takes any start of a name."""
+    if not argument.startswith("--"):
+        return _SHORT_FLAGS.get(_unbundled(argument)[:2], argument)
+    name = re.split(r"[= ]", argument)[0]
+    if name in _KNOWN or name == "--":
+        return name
+    return next((flag for flag in _KNOWN if flag.startswith(name)), name)
+
+
+def _unbundled(argument: str) -> str:
+    """`-HN4` as `-N4`: less the short flags in front that take no value."""
+    return re.sub(r"^-[HOQlv]+(?=[A-Za-z])", "-", argument)
 
 
 def given(arguments: Sequence[str], *flags: str) -> str | None:
@@ -56,7 +87,7 @@ def given(arguments: Sequence[str], *flags: str) -> str | None:
     value = None
     for word, following in zip(arguments, (*arguments[1:], "-"), strict=False):
         if flag_of(word) in flags:
-            attached = word.partition("=")[2] if word.startswith("--") else word[2:]
+            attached = word.partition("=")[2] if word.startswith("--") else _unbundled(word)[2:]
             value = attached or ("" if following.startswith("-") else following)
     return value
 
@@ -78,6 +109,18 @@ def _raw_argument(value: str) -> None:
         raise ValueError(f"cannot hold {flag}: {_SET_BY_TRAINCTL[flag]}")
     if re.match(r"-[\w-]+ ", value):
         raise ValueError(f"{value!r} is two arguments; write --flag=value, or two items")
+
+
+def _directive(value: str) -> None:
+    if value.lstrip("-") not in DIRECTIVES:
+        raise ValueError(f"trainctl writes no {value!r}; it may write {', '.join(DIRECTIVES)}")
+
+
+def cluster_name(value: str) -> None:
+    if not re.fullmatch(r"\w[\w.-]*", value) or value == "all":
+        raise ValueError(
+            f"{value!r} must be the name of one cluster, as `sacctmgr show clusters` has it"
+        )
 
 
 def _destination(value: str) -> None:
@@ -134,6 +177,7 @@ class SlurmOptions:
         "By default `slurm` in its state folder.",
         _workdir,
     )
+    cluster: str | None = _text("The cluster, where a login host serves several.", cluster_name)
     partition: str | None = _text("The partition, or several with commas.")
     account: str | None = _text("The account to charge.")
     qos: str | None = _text("The quality of service.")
@@ -163,7 +207,9 @@ class SlurmOptions:
     )
     modules: tuple[str, ...] = option((), help="Environment modules to load.", check=_one_line)
     pass_env: tuple[str, ...] = option(
-        (), help="Variables of the submitter's that the job gets, where set.", check=_variable
+        (),
+        help="Variables that the job gets, from this machine or else the login host.",
+        check=_variable,
     )
     python: str = option(
         "python3", help="Runs the agent, on the node or in the image: 3.8+.", check=_one_line
@@ -195,6 +241,13 @@ class SlurmOptions:
     srun_args: tuple[str, ...] = option(
         (), help="Further arguments of `srun`, pyxis's among them.", check=_raw_argument
     )
+    omit: tuple[str, ...] = option(
+        (), help="Directives that the site refuses, such as `ntasks-per-node`.", check=_directive
+    )
+
+
+def omitted(options: SlurmOptions) -> set[str]:
+    return {name.lstrip("-") for name in options.omit}
 
 
 @attrs.frozen(kw_only=True)

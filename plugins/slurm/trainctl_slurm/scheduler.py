@@ -109,6 +109,7 @@ class SlurmScheduler(Scheduler):
     def _host(self, place: Options | Ref) -> LoginHost:
         from trainctl_slurm.login import LoginHost
 
-        if (key := (place["ssh"], *place["ssh_args"])) not in self._hosts:
-            self._hosts[key] = LoginHost(place["ssh"], place["ssh_args"])
+        ssh, ssh_args, cluster = place["ssh"], place["ssh_args"], place.get("cluster")
+        if (key := (ssh, cluster, *ssh_args)) not in self._hosts:
+            self._hosts[key] = LoginHost(ssh, ssh_args, cluster)
         return self._hosts[key]

@@ -1,18 +1,19 @@
-"""The batch script. submitit lays it out; nothing is pickled, and the nodes need no submitit."""
+"""The batch script, and the script behind `trainctl exec`."""
 
 from __future__ import annotations
 
 import json
 import math
-import shlex
-from collections.abc import Sequence
+from shlex import quote
 
 from trainctl import AGENT_PYTHON_FLAGS, Plan, Request, RunFolder, UsageError, render_template
 from trainctl_slurm.allocation import allocation_of
 from trainctl_slurm.cluster import Cluster
 from trainctl_slurm.containers import container_of
-from trainctl_slurm.options import SlurmOptions, SlurmPiece
+from trainctl_slurm.login import PIN_TOOLS
+from trainctl_slurm.options import SlurmOptions, SlurmPiece, omitted
 from trainctl_slurm.shared_record import share
+from trainctl_slurm.submitit_adapter import batch_script
 
 _PASSED_ON = (
     *("partition", "account", "qos", "reservation", "constraint"),
@@ -45,7 +46,10 @@ def render(plan: Plan) -> Request:
         "share": share(folder),
         "blobs": blobs,
         "work": work,
-        "agent": [options.python, *AGENT_PYTHON_FLAGS, f"{blobs}/{plan.agent.digest}"],
+        "pythons": pythons(options),
+        "pin_tools": PIN_TOOLS,
+        "omit": omitted(options),
+        "agent": [*AGENT_PYTHON_FLAGS, f"{blobs}/{plan.agent.digest}"],
         "plan": plan,
         "options": options,
         "container": container,
@@ -60,6 +64,9 @@ def render(plan: Plan) -> Request:
     flags = {
         **{name: getattr(options, name) for name in _PASSED_ON},
         **allocation.flags,
+        "nodes": job.nodes,
+        "ntasks-per-node": 1,
+        "clusters": options.cluster,
         "job-name": job.name,
         "comment": json.dumps(labels, separators=(",", ":")) if labels else None,
         "chdir": folder,
@@ -69,15 +76,25 @@ def render(plan: Plan) -> Request:
     }
     body = render_template(__package__, "batch.sh.j2", **values)
     return Request(
-        text=_lay_out(job.nodes, flags, raw, body),
+        text=batch_script(flags, omitted(options), raw, body),
         ref={
             "ssh": options.ssh,
             "ssh_args": list(options.ssh_args),
+            "cluster": options.cluster,
             "folder": folder,
             "artifacts": RunFolder(container.output_on_node or plan.output_dir, plan.run_id).root,
         },
         data=render_template(__package__, "exec.sh.j2", **values),
         warnings=tuple(warnings),
+    )
+
+
+def pythons(options: SlurmOptions) -> str:
+    """Words of bash: the programs that may run the agent, in the order in which they are tried."""
+    return (
+        "python3 python3.{20..8} /usr/bin/python3"
+        if options.python == "python3"
+        else quote(options.python)
     )
 
 
@@ -88,49 +105,3 @@ def _check_secrets(plan: Plan) -> None:
                 f"Slurm cannot read {secret.name} from the Kubernetes Secret {secret.secret}; "
                 "give it a `file`, or leave it to your environment"
             )
-
-
-def _lay_out(
-    nodes: int, flags: dict[str, str | int | bool | None], raw: Sequence[str], body: str
-) -> str:
-    from submitit import SlurmExecutor
-
-    class Executor(SlurmExecutor):
-        """submitit's executor, used only to lay the script out."""
-
-        @classmethod
-        def affinity(cls) -> int:
-            return 1  # else it refuses to exist on a machine without srun
-
-    executor = Executor("/")
-    executor.update_parameters(
-        nodes=nodes,
-        ntasks_per_node=1,
-        time=None,  # its default is five minutes
-        wckey=None,  # some sites refuse its default
-        stderr_to_stdout=True,
-        use_srun=False,
-        additional_parameters={
-            name.replace("-", "_"): _escape(value) if isinstance(value, str) else value
-            for name, value in flags.items()
-            if value is not None
-        },
-        # sbatch reads directives up to the first command, and the last of a kind wins.
-        setup=[f"#SBATCH {shlex.quote(_escape(word))}" for word in _joined(raw)] or None,
-    )
-    return executor._make_submission_file_text(body.strip(), "")
-
-
-def _escape(text: str) -> str:
-    return text.replace("\\", "\\\\")  # sbatch drops a backslash, even between single quotes
-
-
-def _joined(raw: Sequence[str]) -> list[str]:
-    """`[--mem, 4G]` as `[--mem=4G]`, so that each directive stands by itself."""
-    words: list[str] = []
-    for word in raw:
-        if word.startswith("-") or not words:
-            words.append(word)
-        else:
-            words[-1] += f"={word}" if words[-1].startswith("--") else word
-    return words

@@ -32,7 +32,7 @@ def artifacts_of(job: SlurmJob) -> SpoolFiles:
 
 
 def logs_of(job: SlurmJob) -> SpoolFiles:
-    private = job.artifacts and job.host.run(f"cd {quote(job.folder)}").code
+    private = job.artifacts and job.host.run(f"[[ -e {quote(job.folder)}/slurm.log ]]").code
     return artifacts_of(job) if private else spool_of(job)
 
 

@@ -5,31 +5,37 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import tarfile
+import time
 from collections.abc import Mapping, Sequence
 from shlex import join, quote
 from typing import IO
 
 from trainctl import Blob, Plan, Progress, Ref, Request, TrainctlError, UnreachableError, UsageError
+from trainctl_slurm.containers import runtime_of
 from trainctl_slurm.job import SlurmJob
 from trainctl_slurm.login import LoginHost
 from trainctl_slurm.options import SlurmOptions
 from trainctl_slurm.shared_record import MARKERS, share, shared_folder
+from trainctl_slurm.shell import Input, Reply
 
 # They exist from the start and are written in place, as NFS remembers that a file was missing.
-_EMPTY_AT_FIRST = ("stop", "slurm.log", *MARKERS)
+_EMPTY_AT_FIRST = ("stop", "leader", "slurm.log", *MARKERS)
+_PAUSES = (0, 1, 2, 4)
 
 
 def submit(
     host: LoginHost, plan: Plan, request: Request, secrets: Mapping[str, str], progress: Progress
 ) -> Ref:
-    folder = request.ref["folder"]
+    job, folder = SlurmJob(host, request.ref), request.ref["folder"]
+    whereabouts = {name: request.ref[name] for name in ("artifacts", "cluster")}
     files = {
         "job.sh": request.text,
         "exec.sh": request.data,
         "plan.json": plan.to_json(),
         "secrets.json": json.dumps(dict(secrets)),
-        "run.json": json.dumps({**plan.info.to_json(), "artifacts": request.ref["artifacts"]}),
+        "run.json": json.dumps({**plan.info.to_json(), **whereabouts}),
         **dict.fromkeys(_EMPTY_AT_FIRST, ""),
     }
     host.check(
@@ -40,14 +46,14 @@ def submit(
     )
     try:
         missing = _missing_blobs(host, plan, folder)
-        host.send(
-            f"cd {quote(folder)} && tar -xmf - --no-same-owner",
-            lambda stream: _write_archive(stream, files, missing, progress),
+        host.check(
+            f"cd {quote(folder)}\ntar -xmf - --no-same-owner",
             f"copy the job to {folder}",
+            _archive(files, missing, progress),
         )
-        return {**request.ref, "job": _sbatch(host, plan, folder, missing)}
+        return {**request.ref, "job": _sbatch(job, plan, missing)}
     except BaseException as error:
-        _withdraw(SlurmJob(host, request.ref), plan, error)
+        _withdraw(job, plan, error)
         raise
 
 
@@ -74,58 +80,84 @@ def _missing_blobs(host: LoginHost, plan: Plan, folder: str) -> list[Blob]:
     return [blob for blob in blobs.values() if blob.digest not in whole]
 
 
-def _write_archive(
-    stream: IO[bytes], files: Mapping[str, str], blobs: Sequence[Blob], progress: Progress
-) -> None:
+def _archive(files: Mapping[str, str], blobs: Sequence[Blob], progress: Progress) -> Input:
     def header(name: str, size: int) -> bytes:
         entry = tarfile.TarInfo(name)
         entry.size, entry.mode = size, 0o600
         return entry.tobuf(tarfile.GNU_FORMAT)
 
-    for name, text in files.items():
-        data = text.encode(errors="surrogateescape")
-        stream.write(header(name, len(data)) + data + bytes(-len(data) % tarfile.BLOCKSIZE))
-    done, total = 0, sum(blob.size for blob in blobs)
-    for blob in blobs:
-        stream.write(header(blob.digest, blob.size))
-        with open(blob.path, "rb") as file:
-            while chunk := file.read(1 << 20):
-                stream.write(chunk)
-                done += len(chunk)
-                progress("code", done, total)
-        stream.write(bytes(-blob.size % tarfile.BLOCKSIZE))
-    stream.write(bytes(2 * tarfile.BLOCKSIZE))
+    def padding(size: int) -> bytes:
+        return bytes(-size % tarfile.BLOCKSIZE)
+
+    texts = {name: text.encode(errors="surrogateescape") for name, text in files.items()}
+    start = b"".join(header(name, len(d)) + d + padding(len(d)) for name, d in texts.items())
+    end = bytes(2 * tarfile.BLOCKSIZE)
+    total = sum(blob.size for blob in blobs)
+
+    def write(stream: IO[bytes]) -> None:
+        stream.write(start)
+        done = 0
+        for blob in blobs:
+            stream.write(header(blob.digest, blob.size))
+            with open(blob.path, "rb") as file:
+                while chunk := file.read(1 << 20):
+                    stream.write(chunk)
+                    done += len(chunk)
+                    progress("code", done, total)
+                if file.tell() != blob.size:
+                    raise TrainctlError(f"{blob.path} has changed; submit the job again")
+            stream.write(padding(blob.size))
+        stream.write(end)
+
+    framing = sum(tarfile.BLOCKSIZE + len(padding(blob.size)) for blob in blobs)
+    return Input(len(start) + total + framing + len(end), write)
 
 
-def _sbatch(host: LoginHost, plan: Plan, folder: str, sent: Sequence[Blob]) -> str:
-    from submitit import SlurmExecutor
-    from submitit.core.utils import FailedSubmissionError
-
+def _sbatch(job: SlurmJob, plan: Plan, sent: Sequence[Blob]) -> str:
+    host, folder = job.host, quote(job.folder)
     if sent:  # only whole blobs get their names
         names = join(blob.digest for blob in sent)
-        host.check(f"cd {quote(folder)}\nmv -f {names} ../../blobs/", "store the code")
-    reply = host.run(f"cd {quote(folder)} || exit\n{exports(plan)}sbatch job.sh")
+        host.check(f"cd {folder}\nmv -f {names} ../../blobs/", "store the code")
+    reply = host.run(f"cd {folder} || exit\n{exports(host, plan)}sbatch job.sh")
     if reply.code:
         raise TrainctlError(
             f"sbatch refused the job: {reply.error}\n"
-            "`trainctl doctor` checks the options against the cluster, "
-            "and `trainctl render` shows the script."
+            "`trainctl doctor` checks the options against the cluster, and `trainctl render` "
+            "shows the script. The option `omit` leaves out a directive that the site refuses."
         )
-    try:
-        job = SlurmExecutor._get_job_id_from_submission_command(reply.text)
-    except FailedSubmissionError:
-        raise TrainctlError(f"sbatch gave no job id: {reply.text} {reply.error}") from None
-    shared = quote(shared_folder(folder))
-    host.run(
-        f"cd {quote(folder)} || exit; echo {job} >job-id\n"
-        f"cat run.json >{shared}/run.json; {share(folder)}"
+    job.id = _job_id(job, reply)
+    host.check(
+        f"cd {folder}\necho {job.id} >job-id\n"
+        f"cat run.json >{quote(job.shared)}/run.json; {share(job.folder)}",
+        "store the job's id",
     )
-    return job
+    return job.id
 
 
-def exports(plan: Plan) -> str:
-    names = plan.options.of(SlurmOptions).pass_env
-    return "".join(f"export {n}={quote(os.environ[n])}\n" for n in names if n in os.environ)
+def _job_id(job: SlurmJob, reply: Reply) -> str:
+    """From sbatch's own sentence. Whatever else a site's wrapper prints, the queue knows."""
+    said = re.findall(r"^Submitted batch job (\d+)(?: on cluster \S+)?$", reply.text, re.MULTILINE)
+    if len(said) == 1:
+        return str(said[0])
+    for pause in _PAUSES:
+        time.sleep(pause)
+        if job.state().name != "FORGOTTEN" and job.id:
+            return job.id
+    raise TrainctlError(
+        f"sbatch gave no job id, and the job is not in the queue: {reply.text} {reply.error}"
+    )
+
+
+def exports(host: LoginHost, plan: Plan) -> str:
+    """Lines of bash that set what the job gets besides the login's own variables."""
+    options = plan.options.of(SlurmOptions)
+    known = {**host.variables, **os.environ}
+    passed = {name: known[name] for name in options.pass_env if name in known}
+    libraries = host.variables.get("LD_LIBRARY_PATH")
+    if libraries and runtime_of(plan.job.image, options) == "none":
+        passed["TRAINCTL_LIBRARY_PATH"] = libraries  # for a Python that cannot start without it
+    lines = [f"export {name}={quote(value)}\n" for name, value in passed.items()]
+    return "".join([*lines, "unset SLURM_CLUSTERS\n"])  # The script names the cluster.
 
 
 def _withdraw(job: SlurmJob, plan: Plan, error: BaseException) -> None:
