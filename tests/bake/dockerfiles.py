@@ -1,47 +1,37 @@
-"""Stands in for `docker build`: carries out a Dockerfile's instructions on this machine."""
+"""A baked Dockerfile as a shell script, for the GKE tests, whose base is this machine itself."""
 
-import re
-import shutil
+import json
+import shlex
 import subprocess
-from pathlib import Path
 
-IMAGE_ROOT = "/opt/trainctl"
+from trainctl.bake import ROOT
+from trainctl.bake.writing import STAGING
 
 
 def instructions(text):
-    """Each instruction's word and arguments, and the body of its here-document, if any."""
-    lines = iter(text.split("\n"))
-    for line in lines:
+    """Each instruction's word and arguments."""
+    for line in text.replace("\\\n", "").split("\n"):
         if line.strip() and not line.startswith("#"):
-            word, _, rest = line.partition(" ")
-            body = None
-            if opened := re.fullmatch(r"<<'(\w+)' (.+)", rest):
-                body = "".join(f"{item}\n" for item in iter(lines.__next__, opened[1]))
-                rest = opened[2]
-            yield word, rest, body
+            yield line.partition(" ")[::2]
 
 
-def build(text, root, env, secrets=None):
-    """Build with `root` in place of /opt/trainctl. Gives the first RUN that fails, or None."""
-    for word, rest, body in instructions(text):
-        rest = rest.replace(IMAGE_ROOT, str(root))
-        if word == "COPY":
-            assert body is not None, "there is no build context"
-            _write(rest, body)
+def as_script(text, root=ROOT):
+    """With `root` in place of /opt/trainctl, and with no secrets."""
+    lines = [f"mkdir -p {root}"]
+    for word, rest in instructions(text):
+        if word == "RUN" and rest.startswith("["):
+            words = json.loads(rest)
+            words[3] = words[3].replace(STAGING, f"{root}/staging")
+            lines.append(shlex.join(words))
         elif word == "RUN":
-            while mount := re.match(r"--mount=type=secret,id=(\w+),target=(\S+) ", rest):
-                if mount[1] in (secrets or {}):
-                    _write(mount[2], secrets[mount[1]])
-                rest = rest[mount.end() :]
-            done = subprocess.run(["sh", "-c", rest], env=env, cwd="/", capture_output=True)
-            shutil.rmtree(root / "secrets", ignore_errors=True)
-            if done.returncode:
-                return done
-        else:
-            assert word in ("FROM", "USER"), f"unknown instruction {word}"
-    return None
+            lines.append(rest[rest.index("python3 ") :].replace(ROOT, str(root)))
+        elif word == "COPY":
+            _, source, target = rest.replace(ROOT, str(root)).split()
+            lines.append(f"cp -rT {source.replace(STAGING, f'{root}/staging')} {target}")
+    return "\n".join(lines) + "\n"
 
 
-def _write(path, text):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_text(text)
+def build(text, root, env):
+    """Gives the shell if it fails, or None."""
+    done = subprocess.run(["sh", "-ec", as_script(text, root)], env=env, capture_output=True)
+    return done if done.returncode else None

@@ -104,7 +104,7 @@ def test_a_bridge_example_gives_the_trainer_googles_arguments_and_environment(gk
         image, recipe = harness.shared / "image", EXAMPLES / name / "trainctl.yaml"
         # The step stands aside, as it would install packages on this machine.
         text = sandbox.cli("bake", recipe, code=0).stdout
-        text, count = re.subn(r"(steps/gke.packages.sh\n)", r"\1exit 0\n", text)
+        text, count = re.subn(r'(/gke.packages.sh", "wb",)', r'\1 "exit 0; ",', text)
         assert count == 1
         assert build(text, image, sandbox.env) is None
         flags = ["--set", f"env.TRAINCTL_BAKED_DIR={image}/baked", "-o", "slice_group=8"]

@@ -134,17 +134,12 @@ exec chroot "$1/root" env -i PATH=/usr/sbin:/usr/bin:/sbin:/bin bash -eo pipefai
 
 @pytest.mark.cluster
 def test_the_baked_image_gets_doca_and_gib_for_its_own_os_from_real_apt(tmp_path):
-    from bake.dockerfiles import instructions
+    from bake.dockerfiles import as_script
 
     if os.geteuid() or not all(map(shutil.which, ("apt-get", "gpg", "curl", "unshare"))):
         pytest.skip("needs root, apt, gpg, curl and unshare")
     mirrors = {"doca_repository": "file:///srv/doca", "gib_repository": "file:///srv/gib/"}
-    script = REPOSITORIES
-    for word, rest, body in instructions(dockerfile(planned(MAX, **mirrors))):
-        if word == "COPY":
-            script += f"mkdir -p {os.path.dirname(rest)}\ncat >{rest} <<'FILE'\n{body}FILE\n"
-        elif word == "RUN":
-            script += f"{rest}\n"
+    script = REPOSITORIES + as_script(dockerfile(planned(MAX, **mirrors)))
     script += "TRAINCTL_CODE_DIR=/tmp bash -e /opt/trainctl/baked/*\n"
     script += "dpkg-query --show doca-ofed-userspace libnccl2 nccl-gib-plugins\n"
     command = ["unshare", "--mount", "--net", "bash", "-ec", IN_A_COPY, "-", tmp_path, script]

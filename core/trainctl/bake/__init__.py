@@ -17,8 +17,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import attrs
+
 from trainctl.agent.files.packs import unpack, write_pack
 from trainctl.bake import in_image
+from trainctl.bake.writing import STAGING, write_file
+from trainctl.builtin import uv
 from trainctl.errors import UsageError
 from trainctl.home import state_home
 from trainctl.model.items import Step
@@ -29,6 +33,7 @@ from trainctl.templating import render_template
 ROOT = "/opt/trainctl"
 MAX_INPUT_BYTES = 2 << 20
 _ACTIVATE = "core.activate"
+_UV_FILES = ("uv.lock", "pyproject.toml", "uv.toml", ".python-version")
 _OF_A_NODE = re.compile(r"\$\{?(TRAINCTL_(?!CODE_DIR)\w+)")
 
 
@@ -43,8 +48,18 @@ class _Layer(NamedTuple):
 
 
 def baked_steps(plan: Plan) -> list[Step]:
-    """The `bake` steps in order, after `activate` if they install into its environment."""
+    """The `bake` steps in order, after `activate` if they install into its environment.
+
+    A uv project's `activate` is one of them: it puts the locked packages into the image.
+    """
     steps = [step for phase in PHASES for step in plan.steps.get(phase, ())]
+    if project := uv.project_of(plan):
+        steps = [
+            attrs.evolve(step, run=uv.baking_script(project), bake=True)
+            if step.name == _ACTIVATE
+            else step
+            for step in steps
+        ]
     wanted = [step for step in steps if step.bake or step.name == _ACTIVATE]
     return wanted[:-1] if wanted and not wanted[-1].bake else wanted
 
@@ -57,8 +72,9 @@ def dockerfile(plan: Plan, user: str | None = None) -> str:
     _refuse_unbakeable(steps)
     with tempfile.TemporaryDirectory(prefix="trainctl-bake-") as scratch:
         code = os.path.join(scratch, "code")
-        if any(_reads_code(plan, step) for step in steps):
-            _unpack_code(plan, code, fetch=any(step.inputs for step in steps))
+        project = uv.project_of(plan)
+        if project or any(_reads_code(plan, step) for step in steps):
+            _unpack_code(plan, code, fetch=bool(project) or any(step.inputs for step in steps))
         layers = [_layer(plan, step, code) for step in steps]
     return render_template(
         __name__,
@@ -69,7 +85,8 @@ def dockerfile(plan: Plan, user: str | None = None) -> str:
         runner=Path(in_image.__file__).read_text(encoding="utf-8"),
         steps=layers,
         secrets=[secret.name for secret in plan.job.secrets],
-        copy=_copy,
+        staging=STAGING,
+        write=write_file,
     )
 
 
@@ -129,12 +146,16 @@ def _layer(plan: Plan, step: Step, code: str) -> _Layer:
                 f"{step.origin}: step {step.name}: its input {pattern!r} matches no file of the "
                 "code; `inputs` are relative to the code's root, and ignored files are left out"
             )
-    named = _named_files(step.run, code, cwd) if _reads_code(plan, step) else []
-    inputs = list(dict.fromkeys([*step.inputs, *named]))
+    if project := step.name == _ACTIVATE and uv.project_of(plan):
+        inputs = _uv_files(project, code)
+    else:
+        named = _named_files(step.run, code, cwd) if _reads_code(plan, step) else []
+        inputs = list(dict.fromkeys([*step.inputs, *named]))
     env = {variable.name: variable.value for variable in plan.user_env if variable.mode == "set"}
     script = step.run.encode(errors="surrogateescape")
     description = {
-        "marker": hashlib.sha256(script).hexdigest() if step.bake else None,
+        # A job never skips uv's step, which finds the baked packages by itself.
+        "marker": hashlib.sha256(script).hexdigest() if step.bake and not project else None,
         "cwd": cwd,
         "inputs": inputs,
         "fingerprint": in_image.fingerprint(code, inputs),
@@ -155,6 +176,12 @@ def _named_files(script: str, code: str, cwd: str) -> list[str]:
     return [path for path in inside if os.path.isfile(os.path.join(code, path))]
 
 
+def _uv_files(project: str, code: str) -> list[str]:
+    """What uv reads to install a project's locked packages, less the project's own."""
+    paths = (f"{folder}/{name}" for folder in uv.lock_folders(project) for name in _UV_FILES)
+    return [posixpath.normpath(p) for p in paths if os.path.isfile(os.path.join(code, p))]
+
+
 def _archive(step: Step, code: str, inputs: Sequence[str]) -> str:
     pack = Path(code).with_name("inputs.tgz")
     write_pack(code, in_image.matches(code, inputs), str(pack))
@@ -163,13 +190,4 @@ def _archive(step: Step, code: str, inputs: Sequence[str]) -> str:
             f"{step.origin}: step {step.name}: its inputs are {size / 2**20:.1f} MiB when packed, "
             f"and a Dockerfile holds {MAX_INPUT_BYTES >> 20}; list only the files that it reads"
         )
-    return base64.encodebytes(pack.read_bytes()).decode()
-
-
-def _copy(name: str, text: str) -> str:
-    """An instruction that writes `text` exactly, with a final newline."""
-    end = "END"
-    while end in text:
-        end += "_"
-    body = text.removesuffix("\n")
-    return f"COPY <<'{end}' {ROOT}/{name}\n{body}\n{end}"
+    return base64.b64encode(pack.read_bytes()).decode()
