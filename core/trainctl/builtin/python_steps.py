@@ -6,6 +6,7 @@ import posixpath
 import re
 import shlex
 
+from trainctl.builtin import uv
 from trainctl.hookspecs import hookimpl
 from trainctl.model.items import Step
 from trainctl.model.plan import Context
@@ -63,6 +64,8 @@ def trainctl_install_dependencies(ctx: Context) -> list[Step]:
     activate = ctx.job.activate
     if activate is None:
         return []
+    if activate.uv:
+        return [uv.step(ctx, activate.uv)]
     if activate.venv:
         script = f"venv={_path_word(activate.venv)}\n{_VENV}"
     else:

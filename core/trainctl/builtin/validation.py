@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from trainctl.builtin import uv
 from trainctl.hookspecs import hookimpl
 from trainctl.model.items import Problem
 from trainctl.model.job import EnvEdit, Expand, Job
@@ -32,6 +33,10 @@ def trainctl_validate(ctx: Context) -> Iterator[Problem]:
     yield from _variables(job)
     yield from _texts(ctx)
     yield from _argv(ctx)
+    if project := uv.project_of(ctx):
+        from trainctl.builtin.uv.validation import problems
+
+        yield from problems(ctx, project)
     if job.launcher != "none" and (launcher := _launcher_in(job)):
         yield _warning(
             f"`run` starts {launcher}, and trainctl starts `run` once per worker; give it the "

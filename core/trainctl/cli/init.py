@@ -28,6 +28,7 @@ def command(folder: str, force: bool, as_json: bool) -> None:
     """Write a starter recipe.
 
     Words after -- are its command. With none, it runs the folder's train.py, or says hello.
+    In a uv project, the recipe enters its locked environment.
     """
     project = Path(os.path.abspath(folder))
     path = find_recipe(project) or project / DEFAULT_NAMES[0]
@@ -36,6 +37,7 @@ def command(folder: str, force: bool, as_json: bool) -> None:
         "trainctl.config",
         "starter.yaml.j2",
         name=_scalar(default_name(project)),
+        uv=all((project / name).is_file() for name in ("pyproject.toml", "uv.lock")),
         run=", ".join(map(_scalar, words)),
     )
     try:
