@@ -10,6 +10,7 @@ from markdown_it import MarkdownIt
 from kit.places import EXAMPLES, ROOT
 
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+COOKBOOK = ROOT / "docs/cookbook.md"
 ALL_PAGES = sorted({*MANUAL, *ROOT.glob("*.md"), *EXAMPLES.rglob("*.md")})
 
 

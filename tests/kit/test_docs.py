@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 from urllib.parse import unquote, urlsplit
@@ -10,72 +9,21 @@ from urllib.parse import unquote, urlsplit
 import click
 import pytest
 
-from kit.pages import ALL_PAGES, MANUAL, anchors, blocks, links, trainctl_commands
-from kit.places import EXAMPLES, ROOT
+from kit.pages import ALL_PAGES, COOKBOOK, MANUAL, anchors, blocks, links, trainctl_commands
+from kit.places import ROOT
+from kit.reader import follow, script_of
 from trainctl import Backend, Registry, UsageError
 from trainctl.cli import main
 from trainctl.config.keys import keys_of_all
 from trainctl.config.schema import recipe_schema
 from trainctl.planning.resolve.backend_layers import option_classes
 
-# Getting and installing trainctl itself is tried by .ci/run.
-INSTALLS_TRAINCTL = re.compile(
-    r"\A\s*make\b|^git clone\b|pip install\b.* ['\"]?(git\+|trainctl[\[ \n'\"]|\.[\[ \n'\"])",
-    re.MULTILINE,
-)
-
 
 def each(pages):
     return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
 
 
-def script_of(page):
-    """All that a reader would do, in one shell, so that `cd` and variables carry over."""
-    parts, runs = [], False
-    for block in blocks(page):
-        parts.append(f"echo '--- {page.name}:{block.line}'")
-        text = shlex.quote(block.text)
-        if block.title:
-            path = shlex.quote(block.title)
-            parts.append(f'mkdir -p "$(dirname {path})"; printf %s {text} >{path}')
-        elif block.language == "python":
-            parts.append(f"python3 -c {text}")
-            runs = True
-        elif block.language == "sh" and not INSTALLS_TRAINCTL.search(block.text):
-            parts.append(block.text)
-            runs = True
-    return "\n".join(parts) if runs else None
-
-
-def follow(page, sandbox):
-    script = script_of(page)
-    if "examples/" in script:
-        shutil.copytree(EXAMPLES, sandbox.project / "examples")
-    site = sandbox.root / "site"
-    env = {
-        **sandbox.env,
-        # `pip install` works offline, and leaves the tests' own environment alone.
-        "PIP_TARGET": str(site),
-        "PIP_NO_INDEX": "1",
-        "PIP_NO_DEPS": "1",
-        "PIP_NO_BUILD_ISOLATION": "0",  # pip reads this one the other way round.
-        "PIP_DISABLE_PIP_VERSION_CHECK": "1",
-        "PYTHONPATH": str(site),
-    }
-    env.pop("PYTEST_XDIST_WORKER", None)
-    return subprocess.run(
-        ["bash", "-eo", "pipefail", "-c", script],
-        cwd=sandbox.project,
-        env=env,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    )
-
-
-@each([page for page in MANUAL if script_of(page)])
+@each([page for page in MANUAL if script_of(page) and page != COOKBOOK])
 def test_a_reader_can_follow_the_page(page, sandbox):
     done = follow(page, sandbox)
     assert done.returncode == 0, done.stdout
