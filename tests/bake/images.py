@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,7 @@ def _lay_out_base(root):
     python = PYTHON.resolve()
     library = Path("/usr/lib", python.name)
     files = [python, *(Path(shutil.which(name, path="/usr/bin:/bin")) for name in _TOOLS.split())]
-    ldd = ["ldd", *files, *library.glob("lib-dynload/*.so"), *filter(None, [shutil.which("uv")])]
+    ldd = ["ldd", *files, *library.glob("lib-dynload/*.so"), Path(sys.executable).with_name("uv")]
     linked = re.findall(r"(/\S+) \(0x", subprocess.run(ldd, capture_output=True, text=True).stdout)
     for folder in ("usr/bin", "etc", "tmp", "root"):
         (root / folder).mkdir(parents=True)

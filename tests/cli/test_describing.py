@@ -69,7 +69,10 @@ def test_no_escape_in_anyones_text_reaches_the_terminal_or_the_page(sandbox, clu
     path.write_text(json.dumps(record))
     cluster.set(state="pending", reason=ESCAPES, requeues=1, events=requeued(ESCAPES, ESCAPES))
     for view in views(sandbox):
-        assert not re.search("[\x1b\x07\x9b\u202e]", view) and r"\x1b]0;title" in view
+        assert not re.search("[\x1b\x07\x9b\u202e]", view) and "]0;title" not in view.replace(
+            r"\x1b]", ""
+        )
+        assert r"\u202e" in view
     assert run.status().command[-1] == ESCAPES
 
 

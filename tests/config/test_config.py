@@ -118,7 +118,7 @@ def test_durations(text, seconds):
         ("run: t\ncode:\n  cwd: nowhere", ":3: code.cwd: there is no folder nowhere"),
         ("run: t\ncode: {ref: v1}", "has ref without git"),
         ("run: t\ncode: https://git.example/a.git", "written as `{git: URL}`"),
-        ("run: t\nactivate: .venv", ":2: activate: expected a map (venv, conda)"),
+        ("run: t\nactivate: .venv", ":2: activate: expected a map (venv, conda, uv)"),
         ("run: t\nhang_timeout: off", "For none, write null"),
         ("run: t\nmounts: [/data]", "bind a folder with `{NAME: PATH}`"),
         ("command: t", "did you mean 'run'?"),

@@ -52,3 +52,32 @@ def test_checkpoints_outside_persist_are_named_once_while_the_job_runs(harness):
     assert "writes ckpt/ outside" in early[0] and "writes loose*.pt outside" in early[1]
     assert not [line for line in warnings if "writes" in line]
     assert client.wait() == 0
+
+
+def test_a_checkpoint_beside_an_environment_or_in_a_cache_is_kept(sandbox):
+    sandbox.write("sub/train.py", "")
+    saved = ["ckpt/final", "exp/model", "runs/a/ckpt.pt", ".cache/c.safetensors"]
+    script = (
+        f"python -m venv --without-pip . exp; mkdir -p ckpt runs/a .cache; touch {' '.join(saved)}"
+    )
+    sandbox.recipe(code={"cwd": "sub"}, run=f"{script} runs/CACHEDIR.TAG")
+    sandbox.cli("run", code=0)
+    (kept,) = Path(sandbox.status()["output_dir"]).rglob("files-attempt0/sub")
+    assert {str(path.relative_to(kept)) for path in kept.rglob("*") if path.is_file()} == set(saved)
+
+
+def test_a_stored_path_stays_good_when_the_run_that_stored_it_ends(harness):
+    box, output = harness.sandbox, str(harness.sandbox.root / "output")
+    stores = f'echo saved > out/c; echo "$(pwd -P)/out/c" > out/index; {UP}; {AWAIT_GO}'
+    box.recipe(output_dir=output, persist=["out"], run=stores)
+    training = harness.submit()
+    harness.await_files("up0-0")
+    reads = 'touch "$SHARED/second"; until [ -e "$SHARED/now" ]; do sleep 0.1; done; '
+    reads += 'cat "$(<out/index)"'
+    box.recipe(output_dir=output, persist=["out"], run=reads)
+    evaluation = harness.submit()
+    harness.await_files("second")
+    (harness.shared / "go").touch()
+    box.wait(training)
+    (harness.shared / "now").touch()
+    assert box.wait(evaluation)["state"] == "succeeded"

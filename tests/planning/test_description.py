@@ -74,7 +74,9 @@ def test_no_login_in_a_url_is_described(planner, url, shown):
 
 def test_a_secrets_value_is_not_described_from_a_step_that_never_runs(planner, monkeypatch):
     monkeypatch.setenv("KEY", "s3cret-value")
-    plan = planner("run: t\nsecrets: [KEY]\nsetup: [login s3cret-value]\nskip: [setup.1]")
+    plan = planner(
+        "run: t\nsecrets: [KEY]\nsetup: [login s3cret-value]\nskip: [setup.1]\ncode: none"
+    )
     assert plan.description["recipe"]["setup"][0]["run"] == "login ***"
 
 

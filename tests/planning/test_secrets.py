@@ -66,3 +66,22 @@ def test_a_placeholder_draws_a_warning(planner, monkeypatch, value, warned):
     warnings = planner("run: t\nsecrets: [KEY]\nenv: {EOS: <eos>, API: <your api key>}").warnings
     names = [text.split()[0] for text in warnings if "placeholder" in text]
     assert names == ["KEY"] * warned + ["API"]
+
+
+@pytest.mark.parametrize(
+    ("value", "data", "is_refused"),
+    [
+        ('pa"ss-1234', b'KEY="pa\\"ss-1234"', True),
+        ("p@ss/word1", b"URL=db://me:p%40ss%2Fword1@h", True),
+        ("s3cret-value", "KEY=s3cret-value".encode("utf-16"), True),
+        ("postgres", b"export KEY='postgres'", True),
+        ("postgres", b"import postgres", False),
+    ],
+)
+def test_a_secret_is_found_as_files_spell_it(planner, monkeypatch, value, data, is_refused):
+    monkeypatch.setenv("KEY", value)
+    (planner.sandbox.project / "file").write_bytes(data)
+    if is_refused:
+        assert "file holds the value" in planner.error("run: t\nsecrets: KEY")
+    else:
+        assert planner("run: t\nsecrets: KEY").code.files == 2

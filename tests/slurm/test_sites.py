@@ -23,6 +23,7 @@ def wrap(harness, name, script):
     [
         'echo "Maintenance: job 7 is the last to run"; $real "$@"',
         'echo "Submitted batch job 7"; $real "$@"',
+        'echo "Submitted batch job 1"; $real --parsable --chdir=/ "$@"',
         '$real "$@" >/dev/null; echo "Queued, thank you"',
     ],
 )
@@ -31,7 +32,8 @@ def test_the_jobs_id_is_right_whatever_sbatch_says(harness, script):
     harness.configure(sbatch_args=["--hold"])
     harness.sandbox.recipe(run="true")
     run_id = harness.submit()
-    assert [harness.job_id(run_id)] == [line.split()[0] for line in harness.queued()]
+    assert harness.job_field(run_id, "StdOut") == f"{harness.folder(run_id)}/slurm.log"
+    assert harness.sandbox.status()["state"] == "pending"
 
 
 def test_a_site_that_refuses_directives_and_lays_out_tasks_itself(harness):
@@ -39,11 +41,11 @@ def test_a_site_that_refuses_directives_and_lays_out_tasks_itself(harness):
     wrap(
         harness,
         "sbatch",
-        f"if grep -E '^#SBATCH --({'|'.join(refused)})' job.sh >&2; then exit 1; fi\n"
+        f"if grep -E '^#SBATCH --({'|'.join(refused)})' job.sh; then exit 1; fi\n"
         'exec $real --ntasks-per-node=2 --cpus-per-task=1 "$@"',
     )
     harness.sandbox.recipe(nodes=2, run="hostname")
-    assert "`omit`" in harness.run(code=125).stderr
+    assert "#SBATCH --signal" in harness.run(code=125).stderr
     harness.configure(omit=refused)
     stdout = harness.run(code=0).stdout
     assert [*printed(stdout, 0), *printed(stdout, 1)] == harness.sandbox.status()["hosts"]

@@ -19,6 +19,8 @@ from trainctl.testing.conformance import printed
             "data/a b.txt",
             "import os; open(os.path.abspath('data/a b.txt'))",
         ),
+        (".gitignore", "*.bin", True, "d[0]/a[1].bin", "open('d[0]/a[1].bin')"),
+        (".gitignore", "*.bin", True, "a.bin", "import os; os.chdir('pkg'); open('../a.bin')"),
         (".git/info/exclude", "lib/", True, "lib/util.py", "import lib.util"),
         ("pkg/.gitignore", "_version.py", True, "pkg/_version.py", "from pkg import _version"),
         (".trainctlignore", "shards/**", True, "shards/0.tar", "import os; os.listdir('shards')"),

@@ -158,6 +158,17 @@ def test_a_copy_that_is_not_whole_is_passed_over(sandbox, project, harm):
     assert copy.is_dir()
 
 
+def test_a_copy_that_was_written_to_or_built_otherwise_is_not_used(sandbox, project):
+    sandbox.cli("run", code=0)
+    (copy,) = copies(sandbox)
+    module = next(copy.glob("lib/*/site-packages/dep/__init__.py"))
+    module.chmod(0o644)
+    module.write_text("raise SystemExit('patched')")
+    assert "building the environment" in sandbox.cli("run", code=0).stdout
+    done = sandbox.cli("run", "--set", "env.TORCH_CUDA_ARCH_LIST=9.0", code=0)
+    assert "building the environment" in done.stdout
+
+
 def test_storage_that_takes_no_copy_costs_only_a_warning(sandbox, project):
     (sandbox.state / "cache").mkdir(parents=True)
     (sandbox.state / "cache/uv").touch()

@@ -16,6 +16,7 @@ from trainctl.model.plan import Plan
 
 MAX_SECRET_BYTES = 64 * 1024
 _SHORTEST_SOUGHT = 8  # A shorter value turns up in other text by chance.
+_SHORTEST_ASSIGNED = 4
 _TO_FILL_IN = (
     r"[<\[{]*(\w{2}[_-])?(your|insert|paste|replace)[ _-][a-z _-]+[>\]}]*"
     r"|<[a-z _-]+here>|change[_-]?me"
@@ -68,9 +69,15 @@ def sought_values(job: Job, shortest: int = _SHORTEST_SOUGHT) -> Iterator[tuple[
 
 
 def sought_in_code(job: Job) -> dict[str, str]:
-    """By name. A plain word, such as `postgres`, is in many files by chance."""
-    found = {secret.name: value for secret, value in sought_values(job)}
-    return {name: value for name, value in found.items() if not re.fullmatch("[a-z]{,15}", value)}
+    """Texts that would give a secret away, each with the secret's name."""
+    texts: dict[str, str] = {}
+    for secret, value in sought_values(job, _SHORTEST_ASSIGNED):
+        # A short value or a plain word, such as `postgres`, is in many files by chance.
+        if len(value) < _SHORTEST_SOUGHT or re.fullmatch("[a-z]{,15}", value):
+            texts |= {f"{secret.name}{how}{value}": secret.name for how in ("=", '="', ": ")}
+        else:
+            texts[value] = secret.name
+    return texts
 
 
 def placeholder_warnings(job: Job) -> list[str]:

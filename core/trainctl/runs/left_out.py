@@ -42,11 +42,13 @@ def with_advice(failure: Failure, recipe: Mapping[str, Any]) -> Failure:
         if (files := _files(root, posixpath.relpath(path, to)))
     )
     for path, root, files in itertools.islice(tried, _MOST_TRIED):
+        is_literal = os.path.lexists(os.path.join(root, path)) or "*" not in path
         rules = (None if included.matches(file) else rule_against(root, file) for file in files)
         if (rule := next(rules)) and all(rules):
+            pattern = re.sub(r"[\\\[*?]", r"\\\g<0>", path) if is_literal else path
             advice = (
                 f"{path} is on this machine, but was not sent, because of the rule {rule}. "
-                f"To send it, add `/{path}` to `code.include`."
+                f"To send it, add `/{pattern}` to `code.include`."
             )
             return attrs.evolve(failure, advice=f"{advice} {failure.advice}".strip())
     return failure
@@ -59,6 +61,7 @@ def _mentioned(evidence: str, code: Mapping[str, Any]) -> Iterator[str]:
     searched = [cwd, *code.get("pythonpath", ()), *scripts]
     for line in reversed(evidence.splitlines()):
         modules = re.findall(r"No module named '?([\w.]+)", line)
+        modules += re.findall(r"([\w.]+) cannot be imported", line)  # as `verify_imports` has it
         imports = re.findall(r"cannot import name '(\w+)' from [^']*'([\w.]+)'", line)
         for module in (*modules, *(f"{package}.{name}" for name, package in imports)):
             stem = module.replace(".", "/")
@@ -67,9 +70,13 @@ def _mentioned(evidence: str, code: Mapping[str, Any]) -> Iterator[str]:
         words = [word.rstrip(".") for word in re.findall(r"[^\s'\"`:;,=()\[\]<>]+", line)]
         if not re.search(_MISSING, line):  # Any other word may be a folder's name by chance.
             words = [word for word in words if re.search(r"[./]", word)]
-        for word in (*re.findall(r"['\"`]([^'\"`]+)['\"`]", line), *words):
+        quoted = re.findall(r"['\"`]([^'\"`]+)['\"`]", line)
+        if line.startswith(" "):  # a traceback's source, which names much that is not at fault
+            quoted = [text for text in quoted if re.search(r"[./]", text)]
+        for word in (*quoted, *words):
             inside = re.sub(f"^{_COPY_OF_THE_CODE}", "", word)
             yield _in_code(cwd if inside == word else ".", inside)
+            yield _in_code(".", re.sub(r"^(\.\./)+", "", inside))  # from wherever it has gone
 
 
 def _in_code(folder: str, path: str) -> str:

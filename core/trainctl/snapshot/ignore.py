@@ -69,7 +69,8 @@ class Included:
         for pattern in self.patterns:
             parts = pattern.removesuffix("/").split("/")
             fixed = itertools.takewhile(lambda part: part != "**", filter(None, parts))
-            agrees = all(fnmatchcase(name, part) for name, part in zip(names, fixed, strict=False))
+            pairs = zip(names, fixed, strict=False)
+            agrees = all("\\" in part or fnmatchcase(name, part) for name, part in pairs)
             if not pattern.startswith("!") and (len(parts) == 1 or agrees):
                 return True
         return False

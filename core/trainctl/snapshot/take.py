@@ -78,7 +78,7 @@ def take_snapshot(
 
     `exclude` holds paths in the snapshot, and `exclude_folders` folders on this machine.
     Both are left out with all below them. `include` has patterns of paths in the snapshot that
-    no ignore file keeps out. A file that holds one of the values of `secrets` is refused.
+    no ignore file keeps out. `secrets` maps texts that no file may hold to their names.
     """
     try:
         return _take(trees, home, exclude, [home, *exclude_folders], include, secrets or {})

@@ -34,7 +34,7 @@ class JobState:
 
 
 class SlurmJob:
-    """A submitted job. It is known by its folder, its WorkDir, as Slurm's ids are used again."""
+    """A submitted job. It is known by its folder, as Slurm's ids are used again."""
 
     def __init__(self, host: LoginHost, ref: Ref) -> None:
         self.host = host
@@ -50,13 +50,13 @@ class SlurmJob:
 
     def _queued(self) -> JobState | None:
         which = f"--jobs={self.id}" if self.id else '--user="$(id -u)"'
-        fields = quote("JobID:|,State:|,RestartCnt:|,Reason:|,WorkDir:")
+        fields = quote("JobID:|,State:|,RestartCnt:|,Reason:|,StdOut:|,WorkDir:")
         reply = self.host.run(f"squeue --all --noheader --states=all {which} --Format={fields}")
         if reply.code and "Invalid job id" not in reply.error:
             raise UnreachableError(f"squeue failed on {self.host.name}: {reply.error}")
         for line in reply.text.splitlines():
-            if line.rstrip().endswith(f"|{self.folder}"):
-                self.id, name, requeues, reason = line.removesuffix(self.folder).split("|")[:4]
+            if line.rstrip().endswith(f"|{self.folder}") or f"|{self.folder}/slurm.log|" in line:
+                self.id, name, requeues, reason = line.split("|")[:4]
                 return JobState(name, int(requeues), "" if reason == "None" else reason)
         return None
 

@@ -6,6 +6,7 @@ So none of our scripts ever runs in a shell that has read one.
 
 from __future__ import annotations
 
+import logging
 import os
 from shlex import quote
 from typing import NamedTuple
@@ -29,30 +30,41 @@ def read_profile(shell: Shell) -> Profile:
     mark = os.urandom(16).hex()
     limits = "; ".join(f"ulimit -S{flag}" for flag in _LIMITS)
     # Any shell reads this alike: it has no !, no backslash and no newline.
-    report = f"echo {mark}; umask; {limits}; /usr/bin/env -0; echo; echo {mark}."
+    report = f"echo {mark}; umask; {limits}; /usr/bin/env -0"
     reply = shell.ask(
         f"""
         PATH=$PATH:/usr/bin:/bin
-        line="exec $BASH --norc -pc '"{quote(report)}"'"
-        # The line also waits on the input, for a profile that reads some or starts another shell.
-        log_in() {{
-            {{ timeout -s KILL {_PATIENCE} "$@" <<<"$line"$'\\n'"$line"$'\\n'"$line" 2>/dev/null
-                printf '\\n{mark}.\\n'; }} | LC_ALL=C sed '/^{mark}\\.$/q'
-        }}
-        (eval "$line")
-        log_in "$BASH" -alc "$line"
-        if [[ -x $SHELL && $SHELL != */bash ]]; then log_in "$SHELL" -l; fi
+        # The report comes down a pipe that the profile neither holds nor can redirect. The line
+        # also waits on the input, for a profile that reads some or starts another shell.
+        ask() (
+            line="exec $BASH --norc -pc 'exec >/proc/$BASHPID/fd/9; "{quote(report)}"'"
+            if [[ $2 == -*c ]]; then set -- "$@" "$line"; fi
+            timeout -s KILL {_PATIENCE} "$@" <<<"$line"$'\\n'"$line"$'\\n'"$line" &>/dev/null 9>&-
+            printf {mark}. >&9
+        )
+        {{
+            ask "$BASH" -pc
+            ask "$BASH" -alc
+            if [[ -x $SHELL && $SHELL != */bash ]]; then ask "$SHELL" -l; fi
+        }} 9>&1 | cat
         """
     )
     variables: dict[str, str] = {}
     path: list[str] = []
     settings = ":"
-    for section in reply.text.split(f"\n{mark}.\n"):
+    for number, section in enumerate(reply.text.split(f"{mark}.")[:-1]):
         *numbers, dump = section.partition(f"{mark}\n")[2].split("\n", len(_LIMITS) + 1)
         if len(numbers) > len(_LIMITS):
             variables.update(pair.partition("=")[::2] for pair in dump.split("\0") if pair)
             path = [*variables.get("PATH", "").split(":"), *path]
             settings = _settings(*numbers)
+        else:
+            name = variables.get("SHELL") if number == 2 else "bash"
+            logging.getLogger("trainctl").warning(
+                "`%s -l` on the login host ends or hangs before it runs a command, so what its "
+                "profile sets is missing",
+                name,
+            )
     variables["PATH"] = ":".join(dict.fromkeys(filter(None, path)))
     return Profile(variables, settings)
 

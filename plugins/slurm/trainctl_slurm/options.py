@@ -14,6 +14,7 @@ _SET_BY_TRAINCTL = {
     "--nodes": "set `nodes` in the recipe",
     "--ntasks": "each node runs one agent; set `procs_per_node` in the recipe",
     "--ntasks-per-node": "each node runs one agent; set `procs_per_node` in the recipe",
+    "--tasks-per-node": "each node runs one agent; set `procs_per_node` in the recipe",
     "--output": "read the output with `trainctl logs`",
     "--error": "read the output with `trainctl logs`",
     "--chdir": "set the option `chdir`",

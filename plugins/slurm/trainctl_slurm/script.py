@@ -20,6 +20,11 @@ _PASSED_ON = (
     *("nodelist", "exclude", "dependency", "segment"),
 )
 _UNTIMED_FINALIZE = 3600
+_COSTS = {
+    "gres": "the job has GPUs only if the site or `sbatch_args` gives them",
+    "signal": "workers get no warning of Slurm's time limit, and so only KillWait to save",
+    "time": "the partition's own limit applies, and may come before `time_limit`",
+}
 
 
 def render(plan: Plan) -> Request:
@@ -35,6 +40,9 @@ def render(plan: Plan) -> Request:
     warnings = list(allocation.warnings)
     if job.image and container.runtime == "none":
         warnings.append(f"the option `container` is none, so the image {job.image} is not used")
+    warnings += [
+        f"without --{name}, {_COSTS[name]}" for name in sorted(omitted(options) & _COSTS.keys())
+    ]
     if plan.code is None and container.runtime == "none":
         chdir = chdir or cluster.cwd
 

@@ -120,8 +120,9 @@ def _sbatch(job: SlurmJob, plan: Plan, sent: Sequence[Blob]) -> str:
         host.check(f"cd {folder}\nmv -f {names} ../../blobs/", "store the code")
     reply = host.run(f"cd {folder} || exit\n{exports(host, plan)}sbatch job.sh")
     if reply.code:
+        said = f"{reply.text}{reply.error}".strip()
         raise TrainctlError(
-            f"sbatch refused the job: {reply.error}\n"
+            f"sbatch refused the job: {said}\n"
             "`trainctl doctor` checks the options against the cluster, and `trainctl render` "
             "shows the script. The option `omit` leaves out a directive that the site refuses."
         )
@@ -136,9 +137,8 @@ def _sbatch(job: SlurmJob, plan: Plan, sent: Sequence[Blob]) -> str:
 
 def _job_id(job: SlurmJob, reply: Reply) -> str:
     """From sbatch's own sentence. Whatever else a site's wrapper prints, the queue knows."""
-    said = re.findall(r"^Submitted batch job (\d+)(?: on cluster \S+)?$", reply.text, re.MULTILINE)
-    if len(said) == 1:
-        return str(said[0])
+    if said := re.fullmatch(r"Submitted batch job (\d+)( on cluster \S+)?\n", reply.text):
+        return said[1]
     for pause in _PAUSES:
         time.sleep(pause)
         if job.state().name != "FORGOTTEN" and job.id:

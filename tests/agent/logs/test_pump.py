@@ -70,7 +70,8 @@ def test_a_secret_is_masked_as_shells_python_and_urls_escape_it(seed):
     choose = random.Random(seed)
     odd = choose.choices([*"'\"\\$`!&/+ %#*?;\té日😀", "\\\\", "''"], k=4)
     value = "pa" + "".join(f"{mark}Zq{number}" for number, mark in enumerate(odd))
-    script = 'set -x; : "$S" "a $S"; set +x; printf "%q\\n" "$S"; declare -p S; echo "${S@Q}"'
+    script = 'set -x; : "$S" "a $S" "${S@Q}" "$(printf %q "$S")"; '
+    script += 'set +x; printf "%q\\n" "$S"; declare -p S; echo "${S@Q}"'
     said = [
         subprocess.run(
             ["bash", "-c", script], env={"S": value, "LC_ALL": locale}, stdout=-1, stderr=-2
@@ -79,6 +80,7 @@ def test_a_secret_is_masked_as_shells_python_and_urls_escape_it(seed):
     ]
     forms = [value, shlex.quote(value), repr(value), ascii(value), repr(value.encode())]
     forms += [json.dumps(value), json.dumps(json.dumps(value)), repr([repr(value)])]
+    forms += [shlex.quote(shlex.quote(value)), repr(shlex.quote(value))]
     forms += [quote(value), quote(value, safe=""), quote_plus(value), quote(quote(value))]
     masked = Masker({"S": value}).mask(b"".join(said) + "\n".join(forms).encode())
     assert b"Zq" not in masked, masked.decode()

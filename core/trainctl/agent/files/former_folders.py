@@ -43,6 +43,7 @@ class FormerFolders:
         with open(path + "~", "w") as file:
             json.dump(self._known, file)
         os.replace(path + "~", path)
+        open(self._in_use(self._plan.run_id), "w").close()
 
     def restore(self, attempt: int) -> None:
         """Every member's part, as an attempt starts."""
@@ -51,6 +52,14 @@ class FormerFolders:
         # If the newest is here, the members share a disk, on which member 0 has done it all.
         if others and not os.path.isdir(others[-1]):
             self._link(others)
+
+    def release(self) -> bool:
+        """Whether links may go. They stay while another run may be opening paths through them."""
+        own = self._in_use(self._plan.run_id)
+        if self._known is not None:
+            with contextlib.suppress(OSError):
+                os.unlink(own)
+        return not set(self._in_every_run("links-in-use")) - {own}
 
     def tidy(self) -> None:
         for path in reversed(self._made):
@@ -61,9 +70,15 @@ class FormerFolders:
         history = RunFolder(self._plan.output_dir, run_id).history
         return os.path.join(history, f"folders-attempt{attempt}.json")
 
-    def _of_earlier_allocations(self) -> list[str]:
+    def _in_use(self, run_id: str) -> str:
+        return os.path.join(RunFolder(self._plan.output_dir, run_id).history, "links-in-use")
+
+    def _in_every_run(self, pattern: str) -> list[str]:
         history = RunFolder(glob.escape(self._plan.output_dir), "*").history
-        lists = glob.glob(os.path.join(history, "folders-attempt*.json"))
+        return glob.glob(os.path.join(history, pattern))
+
+    def _of_earlier_allocations(self) -> list[str]:
+        lists = self._in_every_run("folders-attempt*.json")
         # A run's last list holds its earlier ones.
         last = {os.path.dirname(path): path for path in sorted(lists, key=os.path.getmtime)}
         return list(dict.fromkeys(folder for path in last.values() for folder in _read(path)))

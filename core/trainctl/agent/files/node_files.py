@@ -97,9 +97,11 @@ class NodeFiles:
             os.rmdir(os.path.dirname(self._scratch))
 
     def _tidy(self, all_ended: bool) -> None:
-        self.former.tidy()
-        self._strays.remove_remakeable()
-        self.workspace.tidy(all_ended)
+        if not self._plan.persist or self._plan.packs is None or self.former.release():
+            self.former.tidy()
+            self.workspace.unlink_persisted(all_ended)
+        self._strays.remove_environments()
+        self.workspace.tidy()
 
     def _require_mount(self, variable: str, path: str) -> None:
         try:

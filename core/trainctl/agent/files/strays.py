@@ -13,9 +13,15 @@ from typing import Callable, Iterator
 
 from .. import threads
 
-_MARKS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
-"""A folder that holds one of these is an environment or a cache, by its own word."""
-_CACHES = {"__pycache__", "__pypackages__", "node_modules", ".cache", ".nv", ".triton", ".pixi"}
+_MARKS = {"pyvenv.cfg", "conda-meta"}
+_OF_AN_ENVIRONMENT = {
+    *_MARKS,
+    *("bin", "etc", "include", "lib", "lib64", "man", "sbin", "share", "ssl", "compiler_compat"),
+    *("CACHEDIR.TAG", ".gitignore", ".lock"),
+}
+_CACHES = {"node_modules", ".cache", ".nv", ".triton", ".pixi"}
+_CHECKPOINT = (".pt", ".ckpt", ".safetensors", ".distcp")
+_CHECKPOINT_IF_LARGE = (".pth", ".bin")
 _FIRST_LOOK, _LONGEST_PAUSE = 3.0, 60.0
 _MOST_WARNINGS = 5
 
@@ -27,7 +33,7 @@ class Strays:
         self._root = root
         self._note = note
         self._before: dict[str, int] | None = None
-        self._remakeable: set[str] = set()
+        self._environments: set[str] = set()
         self._ended = threading.Event()
 
     def watch(self) -> None:
@@ -39,9 +45,12 @@ class Strays:
         self._ended.set()
         return self._find()
 
-    def remove_remakeable(self) -> None:
-        for folder in self._remakeable:
-            shutil.rmtree(os.path.join(self._root, folder), ignore_errors=True)
+    def remove_environments(self) -> None:
+        """Those that hold nothing else, now that the last step has ended."""
+        for folder in (os.path.join(self._root, name) for name in list(self._environments)):
+            with contextlib.suppress(OSError):
+                if _OF_AN_ENVIRONMENT.issuperset(os.listdir(folder)):
+                    shutil.rmtree(folder)
 
     def _find(self) -> list[str]:
         before = self._before
@@ -67,23 +76,31 @@ class Strays:
             now = time.monotonic()
             pause = max(_FIRST_LOOK, min((now - began) / 10, _LONGEST_PAUSE), 100 * (now - start))
 
-    def _files(self, folder: str = "") -> Iterator[tuple[str, int]]:
+    def _files(self, folder: str = "", in_cache: bool = False) -> Iterator[tuple[str, int]]:
+        """Less the parts of environments, and whatever in a cache cannot be a checkpoint."""
         entries = []
         with contextlib.suppress(OSError), os.scandir(os.path.join(self._root, folder)) as scan:
             entries = list(scan)
-        if folder and any(entry.name in _MARKS for entry in entries):
-            self._remakeable.add(folder)
-            return
+        names = {entry.name for entry in entries}
+        if names & _MARKS:
+            entries = [entry for entry in entries if entry.name not in _OF_AN_ENVIRONMENT]
+            if folder:
+                self._environments.add(folder)
+        elif folder and "CACHEDIR.TAG" in names:
+            in_cache = True
         for entry in entries:
             with contextlib.suppress(OSError):
                 if entry.is_file(follow_symlinks=False):
-                    yield folder + entry.name, entry.stat().st_mtime_ns
-                elif entry.is_dir(follow_symlinks=False) and not _is_cache(entry.name):
-                    yield from self._files(f"{folder}{entry.name}/")
+                    if not in_cache or _may_be_checkpoint(entry):
+                        yield folder + entry.name, entry.stat().st_mtime_ns
+                elif entry.is_dir(follow_symlinks=False) and entry.name != "__pycache__":
+                    is_cache = entry.name in _CACHES or entry.name.endswith(".egg-info")
+                    yield from self._files(f"{folder}{entry.name}/", in_cache or is_cache)
 
 
-def _is_cache(name: str) -> bool:
-    return name in _CACHES or name.endswith(".egg-info")
+def _may_be_checkpoint(file: os.DirEntry[str]) -> bool:
+    is_large = file.name.endswith(_CHECKPOINT_IF_LARGE) and file.stat().st_size > 1 << 20
+    return is_large or file.name.endswith(_CHECKPOINT)
 
 
 def _ancestors(path: str) -> Iterator[str]:

@@ -79,12 +79,14 @@ class Workspace:
             with contextlib.suppress(OSError):
                 self._copies[path] = os.lstat(os.path.join(self.root, path)).st_mtime_ns
 
-    def tidy(self, all_ended: bool) -> None:
-        """Remove what is only a copy. Anything else that the job left stays."""
+    def unlink_persisted(self, all_ended: bool) -> None:
         if self._ours or all_ended:  # Other nodes may share a folder that is not ours.
             for link in filter(os.path.islink, self._links):
                 with contextlib.suppress(OSError):
                     os.unlink(link)
+
+    def tidy(self) -> None:
+        """Remove what is only a copy. Anything else that the job left stays."""
         if not self._ours:
             return
         for folder, subfolders, names in os.walk(self.root, topdown=False):

@@ -29,7 +29,7 @@ def read_secrets(path: str, names: Iterable[str]) -> dict[str, str]:
     return secrets
 
 
-class _Form:
+class Spellings:
     """One text, however a shell, Python, JSON or a URL has escaped its characters."""
 
     def __init__(self, text: str) -> None:
@@ -45,24 +45,25 @@ class _Form:
         if len(self._clue) == len(self._text):
             return data.replace(self._clue, MASK)
         if not self._pattern:
-            pieces = re.findall(rf"({_NEVER_ESCAPED})|(\\+)|(.)", self._text, re.DOTALL)
+            pieces = re.findall(rf"({_NEVER_ESCAPED})|([\\'\"]+)|(.)", self._text, re.DOTALL)
             self._pattern = re.compile(b"".join(_spellings(*piece) for piece in pieces))
         return self._pattern.sub(MASK, data)
 
 
-def _spellings(plain: str, backslashes: str, other: str) -> bytes:
+def _spellings(plain: str, quoting: str, other: str) -> bytes:
     """The pattern for one piece of a text, which is of one of these three kinds."""
     if plain:
         return plain.encode()
-    if backslashes:
-        return rb"(?:\\|%%(?:25)?5[Cc]){%d,%d}" % (len(backslashes), 4 * len(backslashes))
+    if quoting:  # Each round of quoting makes more of the same three characters.
+        one = rb"[\\'\"]|%(?:25)?(?:2[27]|5c)|(?<=\\)(?:x|u00)(?:2[27]|5c)"
+        return b"(?i:%s){%d,%d}" % (one, len(quoting), 24 * len(quoting))
     raw = os.fsencode(other)
     escaped = {json.dumps(other)[1:-1], ascii(other)[1:-1], repr(raw)[2:-1]}
     escaped |= {"".join(form % byte for byte in raw) for form in ("\\%03o", "\\x%02x")}
     escaped |= {f"\\u{ord(other):04x}", *(["\\E"] if other == "\x1b" else [])}
     ways = [re.escape(way.encode()).replace(rb"\\", rb"\\{1,4}") for way in escaped - {other}]
     ways.append(b"".join(rb"%%(?:25)?%02x" % byte for byte in raw))
-    ways += {"'": [rb"'\\{1,4}''", rb"'\\?\"'\\?\"'", b"''"], " ": [rb"\+"]}.get(other, [])
+    ways += [rb"\+"] if other == " " else []
     if other != "\n":  # Output is masked a line at a time.
         ways.append(rb"\\{0,3}" + re.escape(raw))
     ways.sort(key=len, reverse=True)
@@ -81,7 +82,9 @@ class Masker:
         # Whole too, for an escaped form, in which a short line does not stand by itself.
         texts = {text for text in texts if len(text) <= _LONGEST_WHOLE} | lines
         self._forms = [
-            _Form(text) for text in sorted(texts, key=len, reverse=True) if len(text) >= _SHORTEST
+            Spellings(text)
+            for text in sorted(texts, key=len, reverse=True)
+            if len(text) >= _SHORTEST
         ]
         self.longest = max((form.longest for form in self._forms), default=0)
         short = [line for line in lines if len(line) < _SHORTEST and re.search(r"\w", line)]

@@ -4,7 +4,7 @@ bake  UV VENV LOCK                     install the locked packages, while an ima
 enter UV VENV LOCK BAKED STORE IMAGE   link or install them, add the project's own, print the key
 
 uv only ever writes to the node's environment. One node copies the result to STORE/<key>/<random>,
-and lists its files in <random>.json last. A copy counts only if it has all that its list names.
+and lists its files in <random>.json last. A copy counts only while all of those are unchanged.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ SILENCE = 30.0
 PATIENCE = 1800.0
 """No node waits longer for others, however alive they are."""
 _BAKED_FOR = "baked-for"
+_OF_BUILDS = r"UV_NO_(BINARY|BUILD)\w*|TORCH_CUDA_ARCH_LIST|CMAKE_ARGS"
 
 
 def say(text: str) -> None:
@@ -74,7 +75,7 @@ class Environment:
         # The lock covers all groups and members. This is the part of it that is wanted.
         self._wanted = self._run("export", "--no-header", "--no-hashes", "--no-emit-local")
         python = (sys.version, sysconfig.get_config_var("SOABI"), platform.machine())
-        self.key = digest(read(lock), self._wanted, python)
+        self.key = digest(read(lock), self._wanted, python, _build_settings(os.path.dirname(lock)))
 
     def install_locked(self) -> set[str]:
         """Install all that does not come from the code, and give the new files."""
@@ -114,6 +115,16 @@ class Environment:
                 "into the image"
             )
         return done.stdout.decode(errors="replace")
+
+
+def _build_settings(root: str) -> list[object]:
+    """What the lock does not hold, and yet decides how a package is built."""
+    tables = (
+        re.findall(r"(?ms)^\[tool\.uv\b.*?(?=^\[|\Z)", read(os.path.join(folder, "pyproject.toml")))
+        for folder in (root, ".")
+    )
+    variables = sorted(pair for pair in os.environ.items() if re.fullmatch(_OF_BUILDS, pair[0]))
+    return [*tables, read(os.path.join(root, "uv.toml")), variables]
 
 
 def _is_script(path: str) -> bool:
@@ -188,10 +199,10 @@ class Store:
     def find(self) -> tuple[str, dict[str, bool]] | None:
         for listing in sorted(glob.glob(os.path.join(glob.escape(self._folder), "*.json"))):
             copy = listing[: -len(".json")]
-            with contextlib.suppress(ValueError):  # It is being written, or was cut short.
-                programs = json.loads(read(listing))
-                # Sites purge old files from their scratch storage one by one.
-                if programs.keys() <= files_in(copy):
+            with contextlib.suppress(ValueError, OSError):  # It is not whole, or not yet.
+                programs, listed = json.loads(read(listing)), os.path.getmtime(listing)
+                # Sites purge old files one by one, and root can write through a link.
+                if all(os.path.getmtime(os.path.join(copy, path)) <= listed for path in programs):
                     return copy, programs
         return None
 
