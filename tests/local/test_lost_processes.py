@@ -117,3 +117,9 @@ def test_a_run_whose_folder_is_removed_is_live_until_it_ends(harness, end):
         (harness.shared / "go").touch()
     assert box.wait(run_id)["state"] == end
     eventually(lambda: not harness.leftovers(run_id), "the run's processes to end")
+
+
+def test_a_supervisor_that_is_frozen_as_it_starts_holds_no_submission(harness):
+    harness._before_agents('case "$*" in *supervisor.py*) kill -STOP $$;; esac')
+    harness.sandbox.recipe(run="true")
+    harness.run(code=0)

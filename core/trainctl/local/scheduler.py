@@ -128,23 +128,7 @@ class LocalScheduler(Scheduler):
                 open(os.open(folder / "alive", os.O_RDONLY | os.O_NONBLOCK), "rb") as alive,
                 open(folder / "agents.log", "wb") as log,
             ):
-                # The supervisor stores the secrets, so that it is there to remove them.
-                subprocess.run(
-                    [
-                        sys.executable,
-                        "-I",
-                        "-S",
-                        Path(__file__).with_name("supervisor.py"),
-                        folder,
-                        str(alive.fileno()),
-                    ],
-                    input=marshal.dumps((request.data, json.dumps(secrets))),
-                    stdout=log,
-                    stderr=log,
-                    pass_fds=[alive.fileno()],
-                    start_new_session=True,
-                    check=True,
-                )
+                _start_supervisor(folder, (request.data, json.dumps(secrets)), alive.fileno(), log)
         except (OSError, subprocess.CalledProcessError) as error:
             cause = str(error) if isinstance(error, OSError) else "its supervisor was killed"
             raise TrainctlError(
@@ -230,6 +214,31 @@ class LocalScheduler(Scheduler):
             "ok" if writable else "error",
             f"{nearest} is {'' if writable else 'not '}writable",
         )
+
+
+def _start_supervisor(folder: Path, given: tuple[Any, str], alive: int, log: BinaryIO) -> None:
+    """It is given the secrets to store, so that it is there to remove them."""
+    import signal
+    import subprocess
+
+    script = Path(__file__).with_name("supervisor.py")
+    with subprocess.Popen(
+        [sys.executable, "-I", "-S", script, folder, str(alive)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=log,
+        pass_fds=[alive],
+        start_new_session=True,
+    ) as starter:
+        data: bytes | None = marshal.dumps(given)
+        while starter.returncode is None:  # Its output closes once it can wake itself.
+            try:
+                starter.communicate(data, timeout=1)
+            except subprocess.TimeoutExpired:
+                data = None
+                os.killpg(starter.pid, signal.SIGCONT)
+    if starter.returncode:
+        raise subprocess.CalledProcessError(starter.returncode, script)
 
 
 def _arguments(plan: Plan, folder: Path, node: int) -> list[str]:

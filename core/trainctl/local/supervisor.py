@@ -146,8 +146,10 @@ def _kill_orphans() -> None:
         time.sleep(0.01)
 
 
-def supervise(folder: str, nodes: list[tuple[list[str], dict[str, str]]], allowed: int) -> None:
-    """`nodes` has each agent's command and variables."""
+def supervise(
+    folder: str, nodes: list[tuple[list[str], dict[str, str]]], allowed: int, submitter: int
+) -> None:
+    """`nodes` has each agent's command and variables. The `submitter` waits on that pipe."""
     interrupted = False
 
     def interrupt(number: int, _: object) -> None:
@@ -166,6 +168,7 @@ def supervise(folder: str, nodes: list[tuple[list[str], dict[str, str]]], allowe
             if not requeues:
                 _never_stay_frozen()
                 _adopt_orphans()
+                os.close(submitter)
             agents.wait()
         finally:  # If one cannot be started, the others must not wait for it.
             agents.signal_all(signal.SIGKILL)
@@ -178,6 +181,8 @@ def supervise(folder: str, nodes: list[tuple[list[str], dict[str, str]]], allowe
 def main(folder: str, alive: int) -> None:
     spec, secrets = marshal.loads(sys.stdin.buffer.read())
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    submitter = os.dup(1)
+    os.dup2(2, 1)
     os.set_inheritable(alive, True)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
@@ -188,7 +193,10 @@ def main(folder: str, alive: int) -> None:
         os._exit(0)
     try:
         supervise(
-            folder, [(node["command"], node["env"]) for node in spec["nodes"]], spec["requeues"]
+            folder,
+            [(node["command"], node["env"]) for node in spec["nodes"]],
+            spec["requeues"],
+            submitter,
         )
     finally:
         _append(f"{folder}/ended", "")

@@ -303,3 +303,9 @@ def test_storage_is_asked_for_what_a_cut_or_vanished_verdict_lacks():
         said = {**verdict(0), "attempt": attempt, "failures": earlier}
         assert missing([exited(node, 1, said) for node in (0, 1)], "Failed") is expected
     assert missing([], "Complete") is Missing.DETAILS
+
+
+def test_a_replaced_pod_that_alone_is_left_does_not_outrank_the_verdict_that_was_followed():
+    job = handle(Cluster([exited(1, 137)], [{"type": "Failed"}]))
+    job.remember(verdict(0, "preempted"))
+    assert result(job).failure.kind == "preempted"

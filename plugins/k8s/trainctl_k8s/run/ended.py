@@ -25,7 +25,8 @@ def by_itself(job: Handle, top: Json, pods: list[Pod]) -> Assessment:
         seen = Observation(state="ended", events=events, hosts=job.last_hosts())
         is_whole = job.success and not _was_cut(events)
         return Assessment(seen, missing=Missing.NOTHING if is_whole else Missing.DETAILS)
-    events, failure, missing = verdicts(job, pods), cause(pods), Missing.NOTHING
+    events = verdicts(job, pods)
+    failure, missing = cause(pods, events), Missing.NOTHING
     if final and not has_succeeded(top) and not failure and not events:
         failure = _vanished(job, final)
         missing = Missing.DETAILS if failure.kind == "time_limit" else Missing.RESULT
@@ -105,8 +106,9 @@ def verdicts(job: Handle, pods: Sequence[Pod]) -> list[Event]:
     return sorted({**seen, **latest}.values(), key=lambda event: -event["time"])
 
 
-def cause(pods: Sequence[Pod]) -> Failure | None:
-    agreed = any((pod.verdict or {}).get("agreed") for pod in pods)
+def cause(pods: Sequence[Pod], said: Sequence[Event]) -> Failure | None:
+    """`said` are the verdicts, some of which may be from pods that have gone."""
+    agreed = any(verdict.get("agreed") for verdict in said)
     causes = [
         failure
         for pod in pods

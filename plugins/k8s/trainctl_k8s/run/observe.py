@@ -108,7 +108,8 @@ def _dead_end(job: Handle, current: list[Pod], now: float) -> Ending | None:
         retried = restarts and pod.phase != "Succeeded" and pod.status.get("restartCount")
         patience = job.address.start_timeout if finishing else _STRAGGLER_SECONDS
         if retried or now - since > patience:
-            return Ending(failure=ended.cause(current), events=ended.verdicts(job, current)[:4])
+            said = ended.verdicts(job, current)
+            return Ending(failure=ended.cause(current, said), events=said[:4])
     for crashes in list(job.crashes.values()):
         if len(crashes) > job.address.requeues and not job.controller.counts_losses:
             return Ending(failure=list(crashes.values())[-1])
