@@ -136,8 +136,8 @@ class Scheduler(ABC):
     def tend(self, ref: Ref) -> None:  # noqa: B027 (optional)
         """Do what only a client can, such as ending a job that cannot go on.
 
-        It is called after an observation with `needs_tending`, and only by a command about
-        one run, of which this user has the record.
+        It is called after an observation with `needs_tending` or a submission that broke off,
+        and only by a command about one run, of which this user has the record.
         """
 
     @abstractmethod

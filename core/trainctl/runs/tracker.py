@@ -154,7 +154,8 @@ class Tracker:
         status, attempts = status_and_attempts(self.info, seen, broke_off)
         if status.done:
             hosts = {str(attempt): each for attempt, each in attempts.hosts().items()}
-            status = self._keep(self._with_local_advice(status), hosts, seen.needs_tending)
+            is_untidy = seen.needs_tending or broke_off is not None
+            status = self._keep(self._with_local_advice(status), hosts, is_untidy)
         elif refusal:
             status = attrs.evolve(status, reason=f"{status.reason}; {refusal}".lstrip("; "))
         return status, attempts.events

@@ -98,6 +98,7 @@ class SlurmJob:
     def close(self, state: JobState) -> None:
         """Do what the batch script could not, since Slurm ended the job first."""
         self.host.check(
+            f"[[ -e {quote(self.folder)} ]] || exit 0\n"
             f"cd {quote(self.folder)}\n"
             "rm -f secrets.json\n"
             f"echo {quote(state.name)} {state.requeues} >state\n"

@@ -309,3 +309,10 @@ def test_a_replaced_pod_that_alone_is_left_does_not_outrank_the_verdict_that_was
     job = handle(Cluster([exited(1, 137)], [{"type": "Failed"}]))
     job.remember(verdict(0, "preempted"))
     assert result(job).failure.kind == "preempted"
+
+
+def test_tending_a_job_that_was_never_made_removes_its_parts_and_leaves_no_word():
+    cluster = Cluster([])
+    cluster.top = None
+    tend(handle(cluster))
+    assert {"Secret", "ConfigMap"} <= set(cluster.changes) and cluster.last_event is None

@@ -14,7 +14,10 @@ from trainctl_k8s.run.observe import assess
 
 def tend(job: Handle) -> None:
     """It looks again first, since the trouble may have passed."""
-    if not (ending := assess(job).halt):
+    found = assess(job)
+    if not (ending := found.halt):
+        if found.seen.forgotten:  # A submission that broke off leaves parts with no owner.
+            job.remove(None)
         return
     ending = attrs.evolve(ending, hosts=ending.hosts or job.last_hosts())
     if not (job.pods() and _stop_pods(job, ending)):
