@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import shlex
 from typing import Any
+
+from trainctl.home import state_home
 
 
 def render_template(package: str, name: str, /, **values: Any) -> str:
     """Fill in `templates/<name>` of a package. HTML is escaped; `| quote` makes one shell word."""
     import jinja2
 
+    cache = state_home() / "cache" / "templates"
+    with contextlib.suppress(OSError):
+        if cache.parent.is_dir():
+            cache.mkdir(mode=0o700, exist_ok=True)
+    is_usable = os.access(cache, os.W_OK)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(package),
+        # Compiling a batch script's templates takes longer than sbatch does.
+        bytecode_cache=jinja2.FileSystemBytecodeCache(str(cache)) if is_usable else None,
         undefined=jinja2.StrictUndefined,
         autoescape=jinja2.select_autoescape(["html", "html.j2"]),
         trim_blocks=True,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -41,10 +42,16 @@ class SlurmScheduler(Scheduler):
         self._observers: dict[tuple[str | None, str], Observer] = {}
 
     def site(self, job: Job, machine: Machine, options: Options, *, offline: bool) -> Site:
+        from concurrent.futures import ThreadPoolExecutor
+
         from trainctl_slurm.cluster import describe_site
 
-        host = None if offline else self._host(options)
-        return describe_site(job, options.of(SlurmOptions), host)
+        if offline:
+            return describe_site(job, options.of(SlurmOptions), None)
+        host = self._host(options)
+        with ThreadPoolExecutor(1) as pool:  # These are slow to import, and the host to answer.
+            pool.map(importlib.import_module, ("submitit", "jinja2"))
+            return describe_site(job, options.of(SlurmOptions), host)
 
     def render(self, plan: Plan) -> Request:
         from trainctl_slurm.script import render

@@ -17,7 +17,7 @@ from trainctl_slurm.containers import runtime_of
 from trainctl_slurm.job import SlurmJob
 from trainctl_slurm.login import LoginHost
 from trainctl_slurm.options import SlurmOptions
-from trainctl_slurm.shared_record import MARKERS, share, shared_folder
+from trainctl_slurm.shared_record import MARKERS, shared_folder
 from trainctl_slurm.shell import Input, Reply
 
 # They exist from the start and are written in place, as NFS remembers that a file was missing.
@@ -67,7 +67,7 @@ def _missing_blobs(host: LoginHost, plan: Plan, folder: str) -> list[Blob]:
         # A crash can leave a file its size and not its content. OpenSSL is several times the
         # faster, and short batches keep the lines of parallel processes whole.
         "hash=sha256sum; if command -v openssl >/dev/null; then hash='openssl sha256 -r'; fi\n"
-        f"echo {join(blobs)} | xargs -P 8 -n {min(len(blobs) // 8 + 1, 24)} $hash || :",
+        f"echo {join(blobs)} | xargs -P 8 -n {min(len(blobs) // 8 + 4, 24)} $hash || :",
         "read `workdir`",
     )
     lines = reply.text.splitlines()
@@ -128,8 +128,9 @@ def _sbatch(job: SlurmJob, plan: Plan, sent: Sequence[Blob]) -> str:
         )
     job.id = _job_id(job, reply)
     host.check(
-        f"cd {folder}\necho {job.id} >job-id\n"
-        f"cat run.json >{quote(job.shared)}/run.json; {share(job.folder)}",
+        f"cd {quote(job.shared)}\nfor name in slurm.log {' '.join(MARKERS)}; do : >>$name; done\n"
+        f"cat {folder}/run.json >run.json\n"
+        f"echo {job.id} >{folder}/job-id; echo {job.id} 1<>job-id",
         "store the job's id",
     )
     return job.id
