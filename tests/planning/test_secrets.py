@@ -85,3 +85,11 @@ def test_a_secret_is_found_as_files_spell_it(planner, monkeypatch, value, data, 
         assert "file holds the value" in planner.error("run: t\nsecrets: KEY")
     else:
         assert planner("run: t\nsecrets: KEY").code.files == 2
+
+
+def test_a_value_that_only_looks_like_a_placeholder_is_still_kept_out_of_the_plan(
+    planner, monkeypatch
+):
+    monkeypatch.setenv("KEY", "replace-the-old-horse")
+    error = planner.error("run: t\nsecrets: [KEY]", args=["--password", "replace-the-old-horse"])
+    assert "the value of the secret KEY is written out" in error

@@ -64,7 +64,7 @@ def _read(secret: Secret) -> str | None:
 def sought_values(job: Job, shortest: int = _SHORTEST_SOUGHT) -> Iterator[tuple[Secret, str]]:
     """The secrets whose values can be looked for in other text."""
     for secret, value in _values_at_hand(job):
-        if len(value) >= shortest and not _is_placeholder(secret.name, value):
+        if len(value) >= shortest:
             yield secret, value
 
 
@@ -72,6 +72,8 @@ def sought_in_code(job: Job) -> dict[str, str]:
     """Texts that would give a secret away, each with the secret's name."""
     texts: dict[str, str] = {}
     for secret, value in sought_values(job, _SHORTEST_ASSIGNED):
+        if _is_placeholder(secret.name, value):  # A README may well show the same one.
+            continue
         # A short value or a plain word, such as `postgres`, is in many files by chance.
         if len(value) < _SHORTEST_SOUGHT or re.fullmatch("[a-z]{,15}", value):
             texts |= {f"{secret.name}{how}{value}": secret.name for how in ("=", '="', ": ")}
