@@ -3,7 +3,9 @@ import os
 
 import pytest
 
-from kit.places import EXAMPLES, pip_install
+from kit.places import EXAMPLES, ROOT, missing, pip_install
+
+VENV = ROOT / ".venv-examples"
 
 
 @pytest.fixture(scope="session")
@@ -26,3 +28,19 @@ def install(sandbox, _installed):
         sandbox.env["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
     return install
+
+
+@pytest.fixture
+def libraries(sandbox):
+    """The frameworks of the examples and the cookbook, on CPUs and offline."""
+    if not (VENV / "installed").exists():
+        missing("there is no .venv-examples: run tests/kit/make-examples-venv")
+    sandbox.env.update(
+        PATH=f"{VENV / 'bin'}{os.pathsep}{sandbox.env['PATH']}",
+        CUDA_VISIBLE_DEVICES="",
+        OMP_NUM_THREADS="1",
+        HF_HUB_OFFLINE="1",
+        HF_HUB_DISABLE_TELEMETRY="1",
+        MLFLOW_DISABLE_TELEMETRY="true",
+        DO_NOT_TRACK="true",
+    )

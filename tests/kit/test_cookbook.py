@@ -1,7 +1,6 @@
 """Each entry of the cookbook, followed in an empty folder, does what it says."""
 
 import importlib.metadata
-import os
 import re
 import sqlite3
 import zipfile
@@ -11,30 +10,13 @@ from pathlib import Path
 import pytest
 
 from kit.pages import COOKBOOK, blocks
-from kit.places import ROOT, missing
 from kit.reader import follow
 from local.harness import LocalHarness
 from trainctl.testing import eventually
 from uv_projects.projects import use_uv
 
-VENV = ROOT / ".venv-examples"
 # A new entry fails here until it has a test.
 TRAINER, HYDRA, UV, MLFLOW = re.split(r"(?m)^## ", COOKBOOK.read_text())[1:]
-
-
-@pytest.fixture
-def libraries(sandbox):
-    if not (VENV / "installed").exists():
-        missing("there is no .venv-examples: run tests/kit/make-examples-venv")
-    sandbox.env.update(
-        PATH=f"{VENV / 'bin'}{os.pathsep}{sandbox.env['PATH']}",
-        CUDA_VISIBLE_DEVICES="",
-        OMP_NUM_THREADS="1",
-        HF_HUB_OFFLINE="1",
-        HF_HUB_DISABLE_TELEMETRY="1",
-        MLFLOW_DISABLE_TELEMETRY="true",
-        DO_NOT_TRACK="true",
-    )
 
 
 def as_page(entry, sandbox):

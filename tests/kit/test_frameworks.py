@@ -1,30 +1,20 @@
 """The examples for other frameworks, as they are, on two `local` nodes."""
 
-import os
 import re
 from pathlib import Path
 
 import pytest
 
-from kit.places import EXAMPLES, ROOT, missing
+from kit.places import EXAMPLES
 
 pytestmark = pytest.mark.examples
-
-VENV = ROOT / ".venv-examples"
 
 
 @pytest.mark.parametrize(
     ("name", "saved"),
     [("accelerate", "model.safetensors"), ("lightning", "checkpoints/*.ckpt"), ("jax", None)],
 )
-def test_two_nodes_train_one_model(sandbox, name, saved):
-    if not (VENV / "installed").exists():
-        missing("there is no .venv-examples: run tests/kit/make-examples-venv")
-    sandbox.env.update(
-        PATH=f"{VENV / 'bin'}{os.pathsep}{sandbox.env['PATH']}",
-        CUDA_VISIBLE_DEVICES="",
-        HF_HUB_OFFLINE="1",
-    )
+def test_two_nodes_train_one_model(sandbox, libraries, name, saved):
     stdout = sandbox.cli("run", EXAMPLES / name / "trainctl.yaml", code=0, timeout=280).stdout
 
     # Each rank has other data, so only shared gradients give both the same slope.

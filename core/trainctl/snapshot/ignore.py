@@ -44,11 +44,7 @@ class IgnoreRules(NamedTuple):
 
     def ignores(self, path: str) -> bool:
         """A folder's path ends in a slash."""
-        for folder, spec in self.specs:
-            verdict = spec.check_file(path[len(folder) :]).include
-            if verdict is not None:
-                return verdict
-        return False
+        return self.rule_for(path) is not None
 
 
 class Included:

@@ -64,10 +64,9 @@ class History:
 
     def _events(self) -> list[Event]:
         events = []
-        with contextlib.suppress(OSError):
-            for path in glob.glob(os.path.join(glob.escape(self._folder.history), "*.events")):
-                with contextlib.suppress(OSError), open(path, "rb") as file:
-                    events.append(Event.from_line(file.read()))
+        for path in glob.glob(os.path.join(glob.escape(self._folder.history), "*.events")):
+            with contextlib.suppress(OSError), open(path, "rb") as file:
+                events.append(Event.from_line(file.read()))
         return sorted(filter(None, events), key=lambda event: (event.attempt, event.time))
 
     def _first_run_id(self) -> str:
