@@ -24,6 +24,7 @@ class RunArguments(argparse.Namespace):
     outcome_file: str | None
     ref: str | None
     index: str | None
+    suspended: str | None
     mirror: bool
     rejoin: bool
     loopback: bool
@@ -46,7 +47,7 @@ def parse(argv: Sequence[str]) -> tuple[RunArguments, Sequence[str]]:
     run.add_argument("--host", default="")
     run.add_argument("--requeue", type=lambda text: int(text or 0), default=0)
     run.add_argument("--stop-file", action="append", default=[])
-    for flag in ("--spool", "--verdict-file", "--outcome-file", "--ref", "--index"):
+    for flag in ("--spool", "--verdict-file", "--outcome-file", "--ref", "--index", "--suspended"):
         run.add_argument(flag, type=os.path.abspath)
     for flag in ("--mirror", "--rejoin", "--loopback"):
         run.add_argument(flag, action="store_true")

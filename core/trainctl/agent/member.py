@@ -170,7 +170,7 @@ class Life:
         link, history, args = self._run.link, self._files.history, self._args
         try:
             if self._server:
-                link.past = self._files.past()
+                link.past = self._files.past(args.suspended)
                 self._spool.attempt, self._spool.requeues = link.past.attempt, link.past.requeues
                 self._storage.soon(lambda: history.describe(args.ref, args.index))
         finally:

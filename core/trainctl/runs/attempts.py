@@ -27,6 +27,8 @@ class _Source(enum.IntEnum):
     ONE_MEMBER = 1
     LATER_SUMMARY = 2
     ALL_MEMBERS = 3
+    NEXT_ATTEMPT = 4
+    """Only it can tell a suspension from a preemption."""
 
 
 class Attempts:
@@ -102,7 +104,7 @@ class Attempts:
         for event in self.events:
             body = event.body
             if isinstance(body, Restart):  # It is reported in the attempt that it begins.
-                yield event.attempt - 1, _Source.ALL_MEMBERS, body.failure
+                yield event.attempt - 1, _Source.NEXT_ATTEMPT, body.failure
             if isinstance(body, Verdict) and body.failure:
                 source = _Source.ALL_MEMBERS if body.agreed else _Source.ONE_MEMBER
                 yield event.attempt, source, body.failure

@@ -27,6 +27,8 @@ class LateStops:
 
 
 class RecordingLink:
+    past = Past()
+
     def __init__(self):
         self.report = Report()
         self.reports = []

@@ -116,6 +116,10 @@ class Coordinator:
     def has(self, member: Member) -> bool:
         return self._members.has(member)
 
+    @property
+    def _most_requeues(self) -> int:
+        return self._plan.requeues + self.course.suspensions
+
     # What happens to it
 
     def admit(self, hello: Hello, now: float) -> bool:
@@ -241,7 +245,7 @@ class Coordinator:
         """Go on to a new attempt, with whichever process takes the member's place."""
         # Members that are lost together cost one requeue.
         counted = bool(self._loss or self._members.vacant)
-        spent = not counted and not may_requeue(loss, self.course.requeues, self._plan.requeues)
+        spent = not counted and not may_requeue(loss, self.course.requeues, self._most_requeues)
         # A new member cannot rehearse alone.
         rehearsing = any(each.report.rehearsing for each in self._members.present.values())
         if self.phase >= Phase.ENDING or self._blame.fatal or rehearsing or spent:
@@ -302,13 +306,14 @@ class Coordinator:
     def _begin(self, now: float) -> None:
         present, course = self._members.present, self.course
         wall_time = self._wall_time()
-        course.resume([present[index].past for index in sorted(present)], wall_time)
+        pasts = [present[index].past for index in sorted(present)]
+        course.resume(pasts, self._members.counted, wall_time)
         self._allocated = now - max(0.0, wall_time - course.allocated)
         self._members.vacant = {i: now for i, each in present.items() if each.report.leaving}
         self._assign()
         if self.phase is Phase.JOINING:
             self._enter(Phase.PREPARING)
-        if self._rejoin and course.requeues > self._plan.requeues:
+        if self._rejoin and course.requeues > self._most_requeues:
             loss = failures.lost(0, "its agent was started again")
             host = course.failures[-1].host if course.failures else None
             self._end(loss.with_failure(loss.failure._replace(host=host)), now)
@@ -326,7 +331,14 @@ class Coordinator:
         )
         hosts = tuple(map(members.host_of, seated))
         self.folders = tuple(p.member.folder for p in members.present.values() if p.member.folder)
-        start = AttemptStart(hosts, course.started, course.failures, course.excused)
+        start = AttemptStart(
+            hosts,
+            course.started,
+            course.failures,
+            course.excused,
+            course.suspensions,
+            members.counted,
+        )
         self.latest = course.attempt, start
         spent = course.attempt - course.requeues - course.excused
         self._blame.restarts_left = self._plan.restarts - spent
@@ -363,7 +375,7 @@ class Coordinator:
         stalled = [index for index, each in self._members.present.items() if each.report.stalled]
         if cause and stalled:
             cause = failures.with_stalled_storage(cause, self._plan.output_dir, min(stalled))
-        verdict = verdict_on(cause, course.attempt, course.requeues, self._plan.requeues)
+        verdict = verdict_on(cause, course.attempt, course.requeues, self._most_requeues)
         step, last_output = course.progress
         self._verdict = verdict._replace(
             agreed=True,

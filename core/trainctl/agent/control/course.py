@@ -6,7 +6,7 @@ from typing import Sequence
 
 from ..protocol.control import NO_PROGRESS, Past
 from ..protocol.events import Progress
-from ..protocol.failures import Failure, lost
+from ..protocol.failures import SUSPENDED, Failure, lost
 
 _MOST_FAILURES = 50
 _MOST_TOLD = 5
@@ -20,6 +20,7 @@ class Course:
         self.attempt = 0
         self.requeues = 0
         self.excused = 0
+        self.suspensions = 0
         self.failures: tuple[Failure, ...] = ()
         self.restarted_for: Failure | None = None
         """The last attempt's failure, if it was in this allocation."""
@@ -30,11 +31,15 @@ class Course:
         self.progress = NO_PROGRESS
         self._step_attempt = 0
 
-    def resume(self, pasts: Sequence[Past], wall_time: float) -> None:
-        """Go on from what the members know. The coordinator's own past comes first."""
+    def resume(self, pasts: Sequence[Past], counted: int, wall_time: float) -> None:
+        """Go on from what the members know. The coordinator's own past comes first.
+
+        `counted` is the sum of their scheduler's counts of restarts.
+        """
         self.attempt = max(past.attempt for past in pasts)
         self.requeues = max(past.requeues for past in pasts)
         self.excused = max(past.excused for past in pasts)
+        self.suspensions = max(past.suspensions for past in pasts)
         self.rehearsed |= any(past.rehearsed for past in pasts)
         self.started = min((past.started for past in pasts if past.started), default=wall_time)
         survivors = [past for past in pasts if past.allocated]
@@ -50,8 +55,13 @@ class Course:
             if len(pasts) > 1 and not survivors:
                 failure = Failure("node_lost", "all nodes were lost, and none left a word")
             known[last] = failure._replace(attempt=last)
-        self.failures = tuple(known[attempt] for attempt in sorted(known))[-_MOST_FAILURES:]
         self.restarted_for = known.get(last) if survivors else None
+        # An agent gets the same TERM for an eviction, but the scheduler counts that.
+        was_stopped = not survivors and last in known and known[last].kind == "preempted"
+        if was_stopped and pasts[0].counted is not None and counted <= pasts[0].counted:
+            self.suspensions = min(self.suspensions + 1, self.requeues)
+            self.restarted_for = known[last] = SUSPENDED._replace(attempt=last)
+        self.failures = tuple(known[attempt] for attempt in sorted(known))[-_MOST_FAILURES:]
 
     def next_attempt(self, failure: Failure, *, requeued: bool) -> None:
         self.restarted_for = failure._replace(attempt=self.attempt)
@@ -79,4 +89,5 @@ class Course:
             first_run_id=self.first_run_id,
             rehearsed=self.rehearsed,
             excused=self.excused,
+            suspensions=self.suspensions,
         )

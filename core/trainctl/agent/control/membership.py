@@ -49,6 +49,11 @@ class Membership:
     def whole(self) -> bool:
         return len(self.present) == self._plan.nodes and not self.vacant
 
+    @property
+    def counted(self) -> int:
+        """The restarts that the scheduler has counted, over all members."""
+        return sum(presence.member.requeues for presence in self.present.values())
+
     def has(self, member: Member) -> bool:
         presence = self.present.get(member.index)
         return presence is not None and presence.member.session == member.session

@@ -84,6 +84,10 @@ class Participant:
     def grace(self) -> float:
         return min(self._plan.grace, FENCE_GRACE) if self.cut_off else self._plan.grace
 
+    @property
+    def _most_requeues(self) -> int:
+        return self._plan.requeues + self.link.past.suspensions
+
     def pending(self) -> Assignment | None:
         """The assignment, if this member has a seat in it and has not yet run it."""
         assignment = self.directive.assignment
@@ -129,7 +133,7 @@ class Participant:
             cause = failures.with_stalled_storage(cause, self._plan.output_dir, self._member.index)
         spool, past = self._spool, self.link.past
         step, last_output = self.link.progress()
-        verdict = verdict_on(cause, spool.attempt, spool.requeues, self._plan.requeues)._replace(
+        verdict = verdict_on(cause, spool.attempt, spool.requeues, self._most_requeues)._replace(
             started=past.started, step=step, last_output=last_output, failures=past.failures
         )
         self.directive = directive._replace(
@@ -154,7 +158,7 @@ class Participant:
         force = self._stops.force  # Read first, so that it never goes out without its stop.
         stop = self._stops.stop
         if stop and stop != self.report.stop:
-            replaceable = may_requeue(stop, self._spool.requeues, self._plan.requeues)
+            replaceable = may_requeue(stop, self._spool.requeues, self._most_requeues)
             preempted = stop.failure.kind == "preempted"
             leaving = self._rejoin and replaceable and preempted and not self.directive.ending
             self.say(self.report._replace(stop=stop, leaving=leaving))

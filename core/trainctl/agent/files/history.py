@@ -9,10 +9,11 @@ import os
 
 from ..protocol.control import Past
 from ..protocol.events import AttemptStart, Event, Restart
-from ..protocol.failures import Failure
+from ..protocol.failures import SUSPENDED, Failure
 from ..protocol.layout import RunFolder
 from ..protocol.plan import Plan
 from ..protocol.verdicts import Verdict
+from .shared_folders import make_shared_folder
 
 
 class History:
@@ -35,6 +36,8 @@ class History:
                 description["ref"] = json.load(file)
         text = json.dumps(description, indent=1)
         copies = [os.path.join(index, f"{self._plan.run_id}.json")] if index else []
+        if index:
+            make_shared_folder(index)
         for path in (self._folder.description, *copies):
             _write(path, text.encode() + b"\n")
 
@@ -46,28 +49,36 @@ class History:
     def note_rehearsed(self) -> None:
         _write(self._rehearsed, b"")
 
-    def past(self, requeues: int) -> Past:
-        """What the earlier allocations left. `requeues` is the scheduler's own count."""
+    def past(self, requeues: int, suspended: str | None) -> Past:
+        """What the earlier allocations left. The arguments are the agent's flags of those names."""
         events = self._events()
         starts = [(e, e.body) for e in events if isinstance(e.body, AttemptStart)]
-        hosts = starts[-1][1].hosts if starts else None
-        return Past(
-            attempt=max([requeues, *(event.attempt + 1 for event, _ in starts)]),
-            requeues=max([requeues, *(event.requeues + 1 for event, _ in starts)]),
+        past = Past(
+            attempt=requeues,
+            requeues=requeues,
             failures=_failures(events),
-            coordinator_host=hosts[0] if hosts else None,
-            started=starts[0][1].started if starts else None,
             first_run_id=self._first_run_id(),
             rehearsed=os.path.exists(self._rehearsed),
-            excused=starts[-1][1].excused if starts else 0,
+        )
+        if not starts:
+            noted = _event_in(suspended) if suspended else None
+            return _after_suspension(past, noted) if noted else past
+        event, start = starts[-1]
+        ran = None not in (start.hosts or ())  # Else it was still waiting for a node.
+        return past._replace(
+            attempt=max(requeues, event.attempt + ran),
+            requeues=max(requeues, event.requeues + ran),
+            coordinator_host=start.hosts[0] if start.hosts else None,
+            started=starts[0][1].started,
+            excused=start.excused,
+            suspensions=start.suspensions,
+            counted=start.counted if suspended else None,
         )
 
     def _events(self) -> list[Event]:
-        events = []
-        for path in glob.glob(os.path.join(glob.escape(self._folder.history), "*.events")):
-            with contextlib.suppress(OSError), open(path, "rb") as file:
-                events.append(Event.from_line(file.read()))
-        return sorted(filter(None, events), key=lambda event: (event.attempt, event.time))
+        paths = glob.glob(os.path.join(glob.escape(self._folder.history), "*.events"))
+        events = filter(None, map(_event_in, paths))
+        return sorted(events, key=lambda event: (event.attempt, event.time))
 
     def _first_run_id(self) -> str:
         """Each run keeps a copy, so it outlasts the removal of the first run's artifacts."""
@@ -77,6 +88,22 @@ class History:
         with contextlib.suppress(OSError):
             _write(self._folder.first_run, first.encode() + b"\n")
         return first
+
+
+def _event_in(path: str) -> Event | None:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return Event.from_line(file.read())
+    return None
+
+
+def _after_suspension(past: Past, last: Event) -> Past:
+    """With no history, what came before `last` is unknown, and so none of it is charged."""
+    return past._replace(
+        attempt=past.attempt + last.attempt + 1,
+        requeues=past.requeues + last.requeues + 1,
+        suspensions=last.requeues + 1,
+        failures=(SUSPENDED._replace(attempt=last.attempt),),
+    )
 
 
 def _began_the_folder(output_dir: str) -> str | None:

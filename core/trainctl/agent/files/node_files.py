@@ -16,6 +16,7 @@ from .artifacts import Artifacts
 from .former_folders import FormerFolders
 from .history import History
 from .packs import PackError
+from .shared_folders import make_shared_folder
 from .storage import StalledError, Storage
 from .strays import Strays
 from .workspace import Workspace
@@ -48,9 +49,10 @@ class NodeFiles:
         os.makedirs(scratch, mode=0o700)
         os.mkdir(self.jobs_scratch)
 
-    def past(self) -> Past:
+    def past(self, suspended: str | None) -> Past:
         try:
-            return self.storage.call(lambda: self.history.past(self._member.requeues))
+            self.storage.call(self._make_output_root)
+            return self.storage.call(lambda: self.history.past(self._member.requeues, suspended))
         except StalledError as error:
             raise self._cannot("read the run's history", error) from error
 
@@ -58,6 +60,7 @@ class NodeFiles:
         for variable, path in self._plan.mounts.items():
             self._require_mount(variable, path)
         try:
+            self.storage.call(self._make_output_root)
             self.storage.call(lambda: self.artifacts.begin(plan_text))
         except OSError as error:
             action = f"write to the output folder {self._plan.output_dir}"
@@ -95,6 +98,11 @@ class NodeFiles:
         shutil.rmtree(self._scratch, ignore_errors=True)
         with contextlib.suppress(OSError):
             os.rmdir(os.path.dirname(self._scratch))
+
+    def _make_output_root(self) -> None:
+        root, own = os.path.split(self._plan.output_dir)
+        if own == self._plan.run_id:
+            make_shared_folder(root)
 
     def _tidy(self, all_ended: bool) -> None:
         if not self._plan.persist or self._plan.packs is None or self.former.release():

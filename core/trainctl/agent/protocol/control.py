@@ -111,6 +111,10 @@ class Past(NamedTuple):
     rehearsed: bool = False
     excused: int = 0
     """The restarts that are not charged to `restarts`."""
+    suspensions: int = 0
+    """The requeues that are not charged to `requeues`."""
+    counted: int | None = None
+    """That of the last `AttemptStart`, where the scheduler may have suspended the job since."""
 
 
 class StackGroup(NamedTuple):

@@ -64,6 +64,10 @@ class AttemptStart(NamedTuple):
     failures: tuple[Failure, ...] = ()
     excused: int = 0
     """The restarts so far that are not charged to `restarts`."""
+    suspensions: int = 0
+    """The requeues so far that are not charged to `requeues`."""
+    counted: int = 0
+    """The sum of the members' `--requeue`, which any loss makes larger."""
 
 
 class Progress(NamedTuple):

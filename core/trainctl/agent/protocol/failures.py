@@ -57,6 +57,9 @@ class Failure(NamedTuple):
         return self._replace(evidence=self.evidence.rpartition("\n")[2][:200], advice="")
 
 
+SUSPENDED = Failure("preempted", "the job was suspended, and has been resumed")
+
+
 class Grade(enum.Enum):
     """What a fault means for the run."""
 
