@@ -19,6 +19,7 @@ from trainctl.model.fields import (
     variable_name,
 )
 from trainctl.model.items import Step
+from trainctl.model.step_pattern import step_pattern
 
 MAX_NODES = 16384
 BASH = ("bash", "-eo", "pipefail", "-c")
@@ -175,6 +176,22 @@ class Monitor:
 
 
 @attrs.frozen(kw_only=True)
+class StepWatch:
+    """How the trainer's steps are read from its output, and what is expected of them."""
+
+    pattern: str | None = option(
+        None,
+        help="A regular expression with the group `step`, and perhaps `loss`, where no built-in "
+        "format fits.",
+        check=step_pattern,
+    )
+    timeout: Duration | None = option(
+        None, help="No new step for this long is a hang, however much is printed.", check=positive
+    )
+    fail_on_nan: bool = option(False, help="A loss that is NaN or infinite fails the attempt.")
+
+
+@attrs.frozen(kw_only=True)
 class Job:
     """What to run."""
 
@@ -238,6 +255,10 @@ class Job:
         help="Restarts by the scheduler, after a node is lost or preempted.",
         check=between(0, 10000),
     )
+    warm_start: bool | None = option(
+        None, help="Keep the next attempt's workers waiting, with their libraries imported."
+    )
+    progress: StepWatch = option(StepWatch(), help="Reading and watching the trainer's steps.")
     hang_timeout: Duration | None = option(
         None, help="No output from any worker for this long is a hang.", check=positive
     )

@@ -143,14 +143,14 @@ class Coordinator:
         """Take a report, or with None a heartbeat."""
         presence = self._members.present[index]
         if now - presence.heard > 3 * self._plan.heartbeat:
-            self._hangs.quiet_since = now  # Workers that waited for the network have not hung.
+            self._hangs.restart(now)  # Workers that waited for the network have not hung.
         presence.heard, presence.closed = now, None
         if report is None:
             return
         old, presence.report = presence.report, report
         self._barriers.update(index, report, self.course.attempt)
         if report.progress != old.progress:
-            self._hangs.quiet_since = now
+            self._hangs.note(index, old.progress, report.progress, now)
             self.course.note_progress(report.progress)
         self._force |= report.force
         self.course.rehearsed |= report.rehearsed
@@ -347,7 +347,8 @@ class Coordinator:
         self._enter(Phase.RUNNING)
         self._port = self._ports.pick(self.course.attempt)
         self._barriers.busy = set(self._seats)
-        self._blame.began = self._hangs.quiet_since = now
+        self._blame.began = now
+        self._hangs.restart(now)
 
     def _conclude_attempt(self) -> None:
         is_excused = not self._loss and self._lost_its_port()

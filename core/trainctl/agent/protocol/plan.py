@@ -98,6 +98,10 @@ class Plan(NamedTuple):
     restarts: int
     requeues: int
     time_limit: float | None
+    warm_start: bool
+    step_pattern: str | None
+    step_timeout: float | None
+    fail_on_nan: bool
     hang_timeout: float | None
     start_timeout: float
     node_timeout: float
@@ -108,7 +112,8 @@ class Plan(NamedTuple):
 
     @property
     def heartbeat(self) -> float:
-        return max(0.05, min(5.0, self.node_timeout / 6, (self.hang_timeout or 60) / 6))
+        timeouts = (self.node_timeout, self.hang_timeout, self.step_timeout)
+        return max(0.05, min(5.0, *(timeout / 6 for timeout in timeouts if timeout)))
 
     @property
     def signal_number(self) -> int:

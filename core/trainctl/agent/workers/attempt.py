@@ -77,7 +77,7 @@ class Attempt:
             self._stacks = StackSampler(
                 os.path.join(node.scratch, f"stacks{self._number}"), node.processes
             )
-        self._run.link.progress = self._workers.progress
+        self._run.link.progress = self._workers.progress.latest
         if fault := self._workers.start(self._halted, stacks=self._stacks):
             self._complain(fault)
 

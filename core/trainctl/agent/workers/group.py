@@ -13,11 +13,9 @@ from ..process.environment import UnsetError, expand
 from ..process.node import Node
 from ..process.scripts import bash, write_script
 from ..protocol import failures
-from ..protocol.control import NO_PROGRESS
-from ..protocol.events import Progress
 from ..protocol.failures import Fault, Grade
 from ..protocol.plan import Expand
-from .progress import latest_step
+from .progress import WorkerProgress
 from .stacks import StackSampler
 
 if TYPE_CHECKING:
@@ -40,7 +38,7 @@ class Workers:
         self._torchrun: Torchrun | None = None
         self._unseen: dict[int, Child] = {}
         self._oom_kills = oom_kills()
-        self._progress = NO_PROGRESS
+        self.progress = WorkerProgress(node.plan)
         self.children: dict[int, Child] = {}
 
     def start(
@@ -95,21 +93,13 @@ class Workers:
             self.children[rank] = node.processes.start(
                 [*around, *command, *extra], env, self._cwd, source
             )
+            self.progress.follow(rank, self.children[rank].stream)
         self._unseen = dict(self.children)
         return None
 
     @property
     def running(self) -> bool:
         return bool(self._unseen)
-
-    def progress(self) -> Progress:
-        """When a worker last printed, and the latest step among the last lines. For any thread."""
-        streams = [child.stream for child in list(self.children.values())]
-        last_output = max((stream.last_output or 0 for stream in streams), default=0) or None
-        if last_output != self._progress.last_output:
-            steps = [step for stream in streams if (step := latest_step(stream.tail)) is not None]
-            self._progress = Progress(max(steps, default=self._progress.step), last_output)
-        return self._progress
 
     def has_news(self) -> bool:
         return any(child.code is not None for child in self._unseen.values())
