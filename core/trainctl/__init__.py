@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from trainctl.agent.protocol.layout import RunFolder
     from trainctl.agent.protocol.verdicts import Outcome
+    from trainctl.amd import amd_gpus
     from trainctl.api import (
         LogLine,
         Recipe,
@@ -23,9 +24,10 @@ if TYPE_CHECKING:
     from trainctl.model.fields import Duration, LocalPath, option
     from trainctl.model.items import EnvVar, Label, Mount, Piece, Problem, Rule, Step, Wrapper
     from trainctl.model.job import Expand, Job
-    from trainctl.model.machine import Backend, Devices, Machine, Options, nvidia_gpus
+    from trainctl.model.machine import Backend, Devices, GpuVendor, Machine, Options
     from trainctl.model.plan import Context, Plan, Site
     from trainctl.model.status import Event, Failure, RunInfo, Status
+    from trainctl.nvidia import nvidia_gpus
     from trainctl.registry import Registry
     from trainctl.runs.remote_spool import SpoolOverShell
     from trainctl.runs.spool import SpoolFiles, SpoolFolder, SpoolReader, parse_events, read_events
@@ -54,6 +56,7 @@ __all__ = [
     "Expand",
     "Failure",
     "Finding",
+    "GpuVendor",
     "Job",
     "Label",
     "LocalPath",
@@ -88,6 +91,7 @@ __all__ = [
     "UnreachableError",
     "UsageError",
     "Wrapper",
+    "amd_gpus",
     "find_run",
     "hookimpl",
     "list_runs",
@@ -117,6 +121,7 @@ _MODULES = (
     "model.plan",
     "scheduler",
     "hookspecs",
+    "nvidia",
     "agent.protocol.verdicts",
     "runs.log_lines",
     "runs.spool",
@@ -124,6 +129,7 @@ _MODULES = (
     "snapshot",
     "registry",
     "api",
+    "amd",
 )
 
 if not TYPE_CHECKING:

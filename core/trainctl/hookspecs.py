@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import pluggy
 
 from trainctl.model.items import EnvVar, Label, Mount, Piece, Problem, Rule, Step, Wrapper
-from trainctl.model.machine import Backend, Machine
+from trainctl.model.machine import Backend, GpuVendor, Machine
 from trainctl.model.plan import Context
 from trainctl.scheduler import Scheduler
 
@@ -32,6 +32,11 @@ def trainctl_schedulers() -> Iterable[Scheduler] | None:
 @hookspec
 def trainctl_machines() -> Iterable[Machine] | None:
     """Machines that the option `machine` can name."""
+
+
+@hookspec
+def trainctl_gpu_vendors() -> Iterable[GpuVendor] | None:
+    """Makers of GPUs that the option `gpu_vendor` can name."""
 
 
 @hookspec

@@ -2,7 +2,18 @@
 
 from __future__ import annotations
 
-from trainctl import Rule, Step, hookimpl
+import os
+
+from trainctl import Devices, GpuVendor, Rule, Step, hookimpl
+from trainctl.gpus.finding import listed_ids, output_of
+from trainctl.gpus.nccl import nccl_rules
+
+_USAGE = "timestamp,index,utilization.gpu,memory.used,power.draw,temperature.gpu,clocks.sm"
+_FOR_DOCKER = """if [[ $1 ]]; then echo "--gpus=\\"device=$1\\""; else echo --gpus=all; fi"""
+_FOR_ENROOT = """\
+# These win over the image's. `display` would need a device that most servers lack.
+export NVIDIA_VISIBLE_DEVICES=all
+export NVIDIA_DRIVER_CAPABILITIES=${NVIDIA_DRIVER_CAPABILITIES:-compute,utility,video,graphics}"""
 
 # Nothing here imports torch, which takes seconds, and nothing waits on a wedged driver.
 _VERSIONS = r"""
@@ -64,51 +75,44 @@ _RULES = (
         advice="NVLink is not ready: the node's Fabric Manager is not running, or the job lacks "
         "an IMEX channel. Tell whoever runs the cluster.",
     ),
-    Rule(
-        name="nvidia.too_many_workers",
-        pattern=r"invalid device ordinal|Duplicate GPU detected",
-        advice="Each worker needs a GPU of its own. Lower `procs_per_node`, and choose the "
-        "device by LOCAL_RANK.",
-    ),
-    Rule(
-        name="nvidia.nccl_shm",
-        pattern=r"Error while (creating|attaching to) shared memory segment"
-        r"|failed to extend /dev/shm/nccl",
-        advice="NCCL found too little room in /dev/shm. Give the container more.",
-    ),
-    Rule(
-        name="nvidia.nccl_locked_memory",
-        pattern=r"ibv_(reg_mr\w*|create_cq|create_qp) failed",
-        kind="network",
-        advice="NCCL could not set up RDMA. Check that `ulimit -l` is unlimited in the job, and "
-        "that the node has GPUDirect's kernel module.",
-    ),
-    Rule(
-        name="nvidia.nccl_network",
-        pattern=r"Bootstrap : no socket interface found|Failed to initialize any NET plugin"
-        r"|Error: network [\w ]* not found|ibv_modify_qp failed",
-        kind="network",
-        advice="NCCL found no working network. Run with NCCL_DEBUG=INFO, and check "
-        "NCCL_SOCKET_IFNAME and NCCL_IB_HCA.",
-    ),
-    Rule(
-        name="nvidia.nccl_link",
-        pattern=r"NET/IB\w* ?: ?Got completion from peer",
-        kind="network",
-        echo=True,
-        advice="RDMA to a peer failed. If that peer did not fail first, check the links between "
-        "the two nodes.",
-    ),
-    Rule(
-        name="nvidia.nccl_timeout",
-        pattern=r"Watchdog caught collective operation timeout"
-        r"|Received a dump signal due to a collective timeout",
-        kind="hang",
-        echo=True,
-        advice="A collective waited for a rank that never joined it. Set `hang_timeout` below "
-        "NCCL's timeout, and trainctl will name that rank.",
-    ),
+    *nccl_rules("nvidia"),
 )
+
+
+def nvidia_gpus(count: int) -> Devices:
+    """That many NVIDIA GPUs, as a machine's `accelerators`."""
+    own = ' ${CUDA_VISIBLE_DEVICES:+--id="$CUDA_VISIBLE_DEVICES"}'
+    return Devices(
+        kind="gpu",
+        count=count,
+        files="/dev/nvidia[0-9]*",
+        resource="nvidia.com/gpu",
+        memory_query="nvidia-smi --query-gpu=memory.used --format=csv,noheader,nounits" + own,
+        process_query="nvidia-smi --query-compute-apps=pid --format=csv,noheader" + own,
+        vendor="nvidia",
+    )
+
+
+def _visible_gpus() -> list[str]:
+    if (given := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return listed_ids(given)
+    return output_of("nvidia-smi", "--query-gpu=index", "--format=csv,noheader").split()
+
+
+@hookimpl
+def trainctl_gpu_vendors() -> list[GpuVendor]:
+    vendor = GpuVendor(
+        name="nvidia",
+        gpus=nvidia_gpus,
+        find=_visible_gpus,
+        visible_variable="CUDA_VISIBLE_DEVICES",
+        monitor="nvidia-smi",
+        usage_query=f"nvidia-smi --query-gpu={_USAGE} --format=csv,noheader,nounits",
+        apptainer_args=("--nv",),
+        docker_args_query=_FOR_DOCKER,
+        enroot_setup=_FOR_ENROOT,
+    )
+    return [vendor]
 
 
 @hookimpl

@@ -15,11 +15,11 @@ from trainctl import hookspecs
 from trainctl.config.keys import check_types, keys_of
 from trainctl.entry_points import EntryPoint, entry_points
 from trainctl.errors import TrainctlError, UsageError, unknown
-from trainctl.model.machine import Backend, Machine
+from trainctl.model.machine import Backend, GpuVendor, Machine
 from trainctl.scheduler import Scheduler
 
 T = TypeVar("T")
-Registrable = TypeVar("Registrable", Backend, Scheduler, Machine)
+Registrable = TypeVar("Registrable", Backend, Scheduler, Machine, GpuVendor)
 
 GROUP = "trainctl"
 HOOKS = tuple(name for name in vars(hookspecs) if name.startswith("trainctl_"))
@@ -28,6 +28,7 @@ _REGISTERED_BY = {
     Backend: "trainctl_backends",
     Scheduler: "trainctl_schedulers",
     Machine: "trainctl_machines",
+    GpuVendor: "trainctl_gpu_vendors",
 }
 
 
@@ -144,7 +145,7 @@ class Plugin:
         return self
 
 
-def _check_registered(item: Backend | Scheduler | Machine) -> None:
+def _check_registered(item: Backend | Scheduler | Machine | GpuVendor) -> None:
     """Every run looks through these, so a faulty one must break its own plugin alone."""
     kind = type(item).__name__
     if isinstance(item, Scheduler):
@@ -157,20 +158,21 @@ def _check_registered(item: Backend | Scheduler | Machine) -> None:
             raise TypeError(f"the {kind} {item.name!r}: {error}") from None
     if isinstance(item, Backend) and not item.schedulers:
         raise TypeError(f"the Backend {item.name!r} names no scheduler")
-    if item.options:
+    if not isinstance(item, GpuVendor) and item.options:
         keys_of(item.options)
 
 
 class Found(Generic[T]):
     """A registered value, and the name of the plugin that registered it."""
 
-    def __init__(self, value: T, plugin: str) -> None:
+    def __init__(self, value: T, plugin: Plugin) -> None:
         self.value = value
-        self.plugin = plugin
+        self.plugin = plugin.name
+        self.is_built_in = plugin.is_built_in
 
 
 class _Claim(NamedTuple):
-    """A backend, scheduler or machine, and the plugin that claims its name."""
+    """A registered value, and the plugin that claims its name."""
 
     value: Any
     plugin: Plugin
@@ -206,10 +208,10 @@ class Registry:
         return self.find(Scheduler, name).value  # type: ignore[type-abstract]
 
     def all(self, kind: type[Registrable]) -> list[Found[Registrable]]:
-        return [Found(value, plugin.name) for value, plugin in _claims(kind, self._plugins)]
+        return [Found(value, plugin) for value, plugin in _claims(kind, self._plugins)]
 
     def find(self, kind: type[Registrable], name: str) -> Found[Registrable]:
-        what = kind.__name__.lower()
+        what = "GPU vendor" if kind is GpuVendor else kind.__name__.lower()
         claims = self._named(kind, name)
         if len(claims) > 1:
             sides = " and ".join(str(claim.plugin) for claim in claims)
@@ -219,7 +221,7 @@ class Registry:
             for plugin in self._plugins:
                 message += f"\n{plugin} failed to load: {plugin.error}" if plugin.error else ""
             raise UsageError(message)
-        return Found(claims[0].value, claims[0].plugin.name)
+        return Found(claims[0].value, claims[0].plugin)
 
     def _named(self, kind: type, name: str) -> list[_Claim]:
         # Built-in plugins never clash with each other, so a local run need not import the rest.

@@ -23,7 +23,7 @@ import attrs
 import click
 
 from kit.agent_surface import agent_lines
-from trainctl import Job, Machine, Mount, Registry, RunFolder, Scheduler, hookspecs
+from trainctl import GpuVendor, Job, Machine, Mount, Registry, RunFolder, Scheduler, hookspecs
 from trainctl.builtin import checks
 from trainctl.cli import main
 from trainctl.config.keys import branches, is_class, is_list, is_map, item_of, keys_of
@@ -196,6 +196,8 @@ def _registered():
                 yield f"scheduler {value.name} in family {value.family}"
             elif isinstance(value, Machine):
                 yield from (f"machine {name}" for name in (value.name, *value.aliases))
+            elif isinstance(value, GpuVendor):
+                yield f"gpu vendor {value.name}"
             else:
                 yield from _backend(value, registry)
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from trainctl.builtin import checks, monitor, profile, python_steps, rules, validation
+from trainctl.model.machine import DEFAULT_GPU_VENDOR
+from trainctl.model.plan import Context
 
 NAME = "core"
 HOOK_MODULES = (validation, python_steps, profile, monitor, rules)
@@ -10,5 +12,9 @@ HOOK_MODULES = (validation, python_steps, profile, monitor, rules)
 CLOSING_STEPS = {"setup_network": checks.node_checks, "compile": python_steps.verify_imports}
 """By phase, what checks the work of plugins' and the recipe's steps, and so follows them."""
 
-OPTIONAL_STEPS = (*checks.NAMES, "core.activate", "core.verify_imports", "nvidia.versions")
-"""Steps that only some runs have. Naming one that is absent draws no warning."""
+
+def optional_steps(ctx: Context) -> tuple[str, ...]:
+    """Steps that only some runs have. Naming one that is absent draws no warning."""
+    vendor = ctx.machine.gpu_vendor
+    versions = f"{vendor.name if vendor else DEFAULT_GPU_VENDOR}.versions"
+    return (*checks.NAMES, "core.activate", "core.verify_imports", "core.gpus", versions)

@@ -19,15 +19,14 @@ exec tensorboard --logdir="$TRAINCTL_OUTPUT_DIR/$folder" --host=localhost --port
 
 # The file is opened once: a bucket would upload all of it again at every close.
 _GPUS = """\
-if ! command -v nvidia-smi >/dev/null; then
-  echo "monitor: there is no nvidia-smi, so GPU use is not recorded" >&2
+if ! command -v "$program" >/dev/null; then
+  echo "monitor: there is no $program, so GPU use is not recorded" >&2
   exit 1
 fi
-fields=timestamp,index,utilization.gpu,memory.used,power.draw,temperature.gpu,clocks.sm
 exec >>"$TRAINCTL_ARTIFACTS_DIR/gpus-attempt$TRAINCTL_ATTEMPT.csv"
-echo "$fields"
+echo timestamp,index,utilization.gpu,memory.used,power.draw,temperature.gpu,clocks.sm
 while true; do
-  nvidia-smi --query-gpu="$fields" --format=csv,noheader,nounits || true
+  (eval "$query") || true
   sleep "$seconds"
 done
 """
@@ -38,6 +37,8 @@ def trainctl_validate(ctx: Context) -> Iterator[Problem]:
     folder = ctx.job.monitor.tensorboard
     if folder and (folder.startswith("/") or ".." in folder.split("/")):
         yield Problem(f"monitor.tensorboard: {folder!r} must be a folder inside the output folder")
+    if ctx.job.monitor.gpus and not ctx.machine.gpu_vendor:
+        yield Problem(f"monitor.gpus records nothing, as {ctx.machine.name} has no GPUs", "warning")
 
 
 @hookimpl
@@ -46,5 +47,7 @@ def trainctl_services(ctx: Context) -> Iterator[Step]:
     if monitor.tensorboard:
         values = f"folder={shlex.quote(monitor.tensorboard)} port={monitor.tensorboard_port}\n"
         yield Step(name="core.tensorboard", run=values + _TENSORBOARD, scope="once")
-    if monitor.gpus:
-        yield Step(name="core.gpus", run=f"seconds={monitor.gpus:g}\n{_GPUS}")
+    if monitor.gpus and (vendor := ctx.machine.gpu_vendor):
+        program, query = shlex.quote(vendor.monitor), shlex.quote(vendor.usage_query)
+        values = f"seconds={monitor.gpus:g} program={program} query={query}\n"
+        yield Step(name="core.gpus", run=values + _GPUS)

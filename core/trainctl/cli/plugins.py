@@ -11,7 +11,7 @@ from trainctl.cli.run_options import json_flag
 from trainctl.config.keys import keys_of_all
 from trainctl.config.reference import describe
 from trainctl.errors import UsageError
-from trainctl.model.machine import Backend, Machine
+from trainctl.model.machine import GENERIC, Backend, GpuVendor, Machine
 from trainctl.planning.resolve.backend_layers import option_classes
 from trainctl.registry import Plugin, Registry
 from trainctl.scheduler import Scheduler
@@ -86,7 +86,7 @@ def _problems(registry: Registry) -> Iterator[str]:
             registry.hooks(plugin.name)
         except UsageError as error:
             yield str(error)
-    for kind in _KINDS.values():
+    for kind in (*_KINDS.values(), GpuVendor):
         for found in registry.all(kind):
             try:
                 registry.find(kind, found.value.name)
@@ -105,7 +105,7 @@ def _print_everything(facts: dict[str, Any]) -> None:
     print_table([("BACKEND", "SCHEDULERS", "SUMMARY"), *backends])
     click.echo()
     machines = [(m["name"], m["plugin"], m["summary"]) for m in facts["machines"]]
-    generic = ("generic", "core", "CPUs, or `gpus_per_node` NVIDIA GPUs")
+    generic = (GENERIC.name, "core", GENERIC.summary)
     print_table([("MACHINE", "PLUGIN", "SUMMARY"), generic, *machines])
     click.echo("\n`trainctl plugins BACKEND` lists a backend's options.")
     for problem in facts["problems"]:

@@ -48,26 +48,6 @@ def loopback_interface() -> str:
     return "lo" if sys.platform == "linux" else "lo0"
 
 
-def visible_gpus() -> list[str]:
-    if (given := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [
-            name
-            for name in map(str.strip, given.split(","))
-            if name and name[0] != "-" and name != "NoDevFiles"
-        ]
-    if not shutil.which("nvidia-smi"):
-        return []
-    import subprocess
-
-    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
-    try:
-        return subprocess.run(
-            query, capture_output=True, text=True, timeout=30, check=True
-        ).stdout.split()
-    except (OSError, subprocess.SubprocessError):
-        return []
-
-
 class LocalScheduler(Scheduler):
     """The scheduler that runs every node's agent on this machine."""
 
@@ -77,7 +57,7 @@ class LocalScheduler(Scheduler):
     stops_on_interrupt = True
 
     def site(self, job: Job, machine: Machine, options: Options, *, offline: bool) -> Site:
-        gpus = visible_gpus()
+        gpus = machine.gpu_vendor.find() if machine.gpu_vendor else []
         return Site(
             storage=str(state_home()),
             shared_environment=True,
@@ -259,11 +239,11 @@ def _arguments(plan: Plan, folder: Path, node: int) -> list[str]:
 
 
 def _gpu_share(plan: Plan, node: int) -> dict[str, str]:
-    gpus = plan.site.facts["gpus"]
+    gpus, vendor = plan.site.facts["gpus"], plan.machine.gpu_vendor
     each = plan.machine.accelerators.count if plan.machine.accelerators else 0
-    if not gpus or not (each or plan.options["gpus_per_node"] == 0):
+    if not vendor or not gpus or not (each or plan.options["gpus_per_node"] == 0):
         return {}
-    return {"CUDA_VISIBLE_DEVICES": ",".join(gpus[node * each : (node + 1) * each])}
+    return {vendor.visible_variable: ",".join(gpus[node * each : (node + 1) * each])}
 
 
 def _open_pipe(ref: Ref) -> BinaryIO:

@@ -1,4 +1,4 @@
-"""What plugins register: machines and backends, and the options that they declare."""
+"""What plugins register: machines, GPU vendors and backends, and the options that they declare."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ T = TypeVar("T")
 LOCAL = "local"
 """The family of schedulers whose nodes are the submitter's machine."""
 
+DEFAULT_GPU_VENDOR = "nvidia"
+
 
 @attrs.frozen(kw_only=True)
 class CommonOptions:
@@ -24,6 +26,9 @@ class CommonOptions:
     machine: str | None = option(None, help="The nodes' type; `trainctl plugins` lists them.")
     gpus_per_node: int | None = option(
         None, help="GPUs to ask for on each node.", check=between(0, 1024)
+    )
+    gpu_vendor: str | None = option(
+        None, help="Whose GPUs the machine `generic` has: `nvidia`, the default, or `amd`."
     )
 
 
@@ -68,18 +73,30 @@ class Devices:
     """A script that prints the MiB in use, a line a device. A restart waits for it to fall."""
     process_query: str | None = None
     """A script that prints the ids of the processes that hold them. That wait ends with them."""
+    vendor: str | None = None
+    """Of GPUs: the name of their `GpuVendor`. By default the option `gpu_vendor` says."""
 
 
-def nvidia_gpus(count: int) -> Devices:
-    own = ' ${CUDA_VISIBLE_DEVICES:+--id="$CUDA_VISIBLE_DEVICES"}'
-    return Devices(
-        kind="gpu",
-        count=count,
-        files="/dev/nvidia[0-9]*",
-        resource="nvidia.com/gpu",
-        memory_query="nvidia-smi --query-gpu=memory.used --format=csv,noheader,nounits" + own,
-        process_query="nvidia-smi --query-compute-apps=pid --format=csv,noheader" + own,
-    )
+@attrs.frozen(kw_only=True)
+class GpuVendor:
+    """How one maker's GPUs are found, watched and given to containers."""
+
+    name: str
+    gpus: Callable[[int], Devices]
+    """Gives that many, as a machine's `accelerators`."""
+    find: Callable[[], list[str]]
+    """Gives the ids of those that this process may use."""
+    visible_variable: str
+    """The variable that keeps a process to some of those ids."""
+    monitor: str
+    """The program that `usage_query` needs."""
+    usage_query: str
+    """A script that prints a line of CSV a GPU: the time, its index, % busy, MiB, W, °C and MHz."""
+    apptainer_args: tuple[str, ...] = ()
+    docker_args_query: str = ""
+    """A script that prints Docker's arguments, one a line, for the ids in `$1`, or else for all."""
+    enroot_setup: str = ""
+    """Lines of bash that export what enroot's hooks read."""
 
 
 @attrs.frozen(kw_only=True)
@@ -105,9 +122,11 @@ class Machine:
     options: type | None = None
     configure: Callable[[Machine, Options], Machine] | None = None
     """Gives the machine as its options shape it. May raise UsageError."""
+    gpu_vendor: GpuVendor | None = None
+    """Filled in by the planner, unless the accelerators are not GPUs."""
 
 
-GENERIC = Machine(name="generic", summary="CPUs, or `gpus_per_node` NVIDIA GPUs")
+GENERIC = Machine(name="generic", summary="CPUs, or `gpus_per_node` GPUs of `gpu_vendor`")
 
 
 @attrs.frozen(kw_only=True)

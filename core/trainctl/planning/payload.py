@@ -16,6 +16,7 @@ def agent_plan(plan: Plan) -> str:
     job = plan.job
     code = job.code or Code()
     accelerators = plan.machine.accelerators
+    vendor = plan.options["gpu_vendor"]
     steps = [_step(step, phase) for phase, listed in plan.steps.items() for step in listed]
     message = travelling.Plan(
         run_id=plan.run_id,
@@ -23,7 +24,8 @@ def agent_plan(plan: Plan) -> str:
         nodes=job.nodes,
         procs_per_node=plan.procs_per_node,
         image=job.image if plan.family != "local" else None,
-        machine=plan.machine.name,
+        # It is part of cached steps' keys, and what is built for one maker's GPUs suits no other's.
+        machine=f"{plan.machine.name} {vendor}" if vendor else plan.machine.name,
         memory_query=accelerators.memory_query if accelerators else None,
         process_query=accelerators.process_query if accelerators else None,
         ports=port_range(job.ports),

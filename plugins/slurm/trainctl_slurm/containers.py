@@ -31,6 +31,8 @@ class Container:
     """Of srun for pyxis, else of the runtime's own command."""
     device_globs: tuple[str, ...] = ()
     """Matched on each node, for Docker."""
+    gpu_script: str = ""
+    """The GPU vendor's: for Docker it prints arguments, and for pyxis it exports variables."""
     output_on_node: str = ""
     """The output folder as the node sees it, which must exist before it is mounted."""
 
@@ -68,6 +70,7 @@ def container_of(plan: Plan, workdir: str, chdir: str | None, *, gpus: bool) -> 
     image, binds = _image(plan.job.image, runtime), _binds(plan, workdir)
     output = _through(binds, plan.output_dir).source
     container = Container(runtime=runtime, name=name, image=image, output_on_node=output)
+    vendor = plan.machine.gpu_vendor if gpus else None
 
     if runtime == "pyxis":
         if options.container_args:
@@ -79,10 +82,11 @@ def container_of(plan: Plan, workdir: str, chdir: str | None, *, gpus: bool) -> 
             "--no-container-mount-home",  # its ~/.local would hide the image's packages
             *([f"--container-workdir={chdir}"] if chdir else []),
         ]
-        return attrs.evolve(container, arguments=tuple(flags))
+        setup = vendor.enroot_setup if vendor else ""
+        return attrs.evolve(container, arguments=tuple(flags), gpu_script=setup)
     if runtime == "apptainer":
         flags = [
-            *(["--nv"] if gpus else []),
+            *(vendor.apptainer_args if vendor else ()),
             *(f"--bind={bind}" for bind in binds),
             *([f"--pwd={chdir}"] if chdir else []),
             *options.container_args,
@@ -98,9 +102,10 @@ def container_of(plan: Plan, workdir: str, chdir: str | None, *, gpus: bool) -> 
         *(word for piece in plan.pieces_of(SlurmPiece) for word in piece.docker_args),
         *options.container_args,
     ]
-    devices = (None if gpus else plan.machine.accelerators, plan.machine.fabric)
+    query = vendor.docker_args_query if vendor else ""
+    devices = (None if query else plan.machine.accelerators, plan.machine.fabric)
     globs = tuple(kind.files for kind in devices if kind and kind.count and kind.files)
-    return attrs.evolve(container, arguments=tuple(flags), device_globs=globs)
+    return attrs.evolve(container, arguments=tuple(flags), device_globs=globs, gpu_script=query)
 
 
 def _check_mounts(plan: Plan, runtime: str) -> None:

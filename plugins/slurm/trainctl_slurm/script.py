@@ -62,7 +62,6 @@ def render(plan: Plan) -> Request:
         "options": options,
         "container": container,
         "chdir": chdir,
-        "gpus": allocation.gpus,
         "node_setups": list(filter(None, (*(p.node_setup for p in pieces), options.node_setup))),
         "srun_args": [word for piece in pieces for word in piece.srun_args],
         "srun_args_if_exists": [pair for piece in pieces for pair in piece.srun_args_if_exists],

@@ -32,7 +32,7 @@ SILENCE = 30.0
 PATIENCE = 1800.0
 """No node waits longer for others, however alive they are."""
 _BAKED_FOR = "baked-for"
-_OF_BUILDS = r"UV_NO_(BINARY|BUILD)\w*|TORCH_CUDA_ARCH_LIST|CMAKE_ARGS"
+_OF_BUILDS = r"UV_NO_(BINARY|BUILD)\w*|TORCH_CUDA_ARCH_LIST|PYTORCH_ROCM_ARCH|CMAKE_ARGS"
 
 
 def say(text: str) -> None:

@@ -35,7 +35,7 @@ class Work(NamedTuple):
 def collect_work(asker: Asker, settled: Settled) -> Work:
     lists = {key: _steps(asker, key) for key in (*PHASES, "services")}
     wrappers = asker.ask("launch", Wrapper)
-    arranger = Arranger({**lists, "launch": wrappers}, builtin.OPTIONAL_STEPS)
+    arranger = Arranger({**lists, "launch": wrappers}, builtin.optional_steps(asker.ctx))
     skip = asker.ctx.job.skip
     if skip:
         arranger.check_skipped(skip, settled.keys["skip"].where)

@@ -159,18 +159,39 @@ def backends_with(option: str, registry: Registry) -> list[str]:
     return [b.name for b in backends if option in keys_of_all(option_classes(b, registry))]
 
 
+def schedulers_of(backend: Backend, registry: Registry) -> list[Scheduler]:
+    """Those that a backend lists, and for a built-in one, third parties' of the same families."""
+    installed = registry.all(Scheduler)  # type: ignore[type-abstract]
+    families = {found.value.family for found in installed if found.value.name in backend.schedulers}
+    return [
+        found.value
+        for found in installed
+        if found.value.name in backend.schedulers
+        or (found.value.family in families and _is_guest(found, backend, registry))
+    ]
+
+
+def accepts(backend: Backend, machine: Found[Machine], registry: Registry) -> bool:
+    """Whether the backend takes the machine, given a scheduler that suits it."""
+    is_listed = not backend.machines or machine.value.name in backend.machines
+    return is_listed or _is_guest(machine, backend, registry)
+
+
+def _is_guest(found: Found[Any], backend: Backend, registry: Registry) -> bool:
+    """A built-in backend cannot list what third parties register, so it takes that unlisted."""
+    return not found.is_built_in and any(
+        other.value is backend and other.is_built_in for other in registry.all(Backend)
+    )
+
+
 def option_classes(backend: Backend, registry: Registry) -> list[type]:
     """The options that a backend may have, with any of its schedulers and machines."""
-    schedulers: list[Scheduler] = [
-        found.value
-        for found in registry.all(Scheduler)  # type: ignore[type-abstract]
-        if found.value.name in backend.schedulers
-    ]
+    schedulers = schedulers_of(backend, registry)
     families = {scheduler.family for scheduler in schedulers}
     machines = [
         found.value
         for found in registry.all(Machine)
-        if found.value.name in (backend.machines or (found.value.name,))
+        if accepts(backend, found, registry)
         and (not found.value.families or families.intersection(found.value.families))
     ]
     classes = [CommonOptions, *(s.options for s in schedulers), *(m.options for m in machines)]

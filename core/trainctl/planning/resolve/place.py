@@ -14,20 +14,23 @@ from trainctl.config.nodes import Node, merge
 from trainctl.config.overrides import nest
 from trainctl.errors import UsageError, unknown
 from trainctl.model.machine import (
+    DEFAULT_GPU_VENDOR,
     GENERIC,
     LOCAL,
     Backend,
     CommonOptions,
+    GpuVendor,
     Machine,
     Options,
-    nvidia_gpus,
 )
 from trainctl.model.plan import Site
 from trainctl.planning.resolve.backend_layers import (
     BackendLayers,
+    accepts,
     backends_with,
     find_at,
     option_classes,
+    schedulers_of,
 )
 from trainctl.registry import Found, Registry
 from trainctl.scheduler import Scheduler
@@ -42,14 +45,15 @@ class Place(NamedTuple):
     plugins: tuple[str, ...]
     """Those that the backend and the scheduler select."""
     machine_plugin: str | None
+    gpu_vendor: Found[GpuVendor]
 
 
 def choose_place(gathered: BackendLayers, registry: Registry) -> Place:
     backend = gathered.backend.value
     given = _merged(gathered, keys_of(CommonOptions)).entries()
     named = {key: node for key, node in given.items() if not node.is_null}
-    scheduler = _scheduler(backend, named.get("scheduler"), registry)
-    found = _machine(backend, named.get("machine"), registry)
+    scheduler = _scheduler(gathered.backend, named.get("scheduler"), registry)
+    found = _machine(gathered.backend, named.get("machine"), registry)
     machine = found.value if found else GENERIC
     if machine.families and scheduler.value.family not in machine.families:
         raise UsageError(
@@ -93,14 +97,20 @@ def choose_place(gathered: BackendLayers, registry: Registry) -> Place:
         *scheduler.value.plugins,
         scheduler.plugin,
     )
-    machine = _shaped(machine, options)
-    return Place(scheduler.value, machine, options, plugins, found.plugin if found else None)
+    if machine.configure:
+        machine = machine.configure(machine, options)
+    vendor = _gpu_vendor(machine, options["gpu_vendor"], named.get("gpu_vendor"), registry)
+    gpus = options["gpus_per_node"]
+    machine = _with_gpus(machine, vendor.value, gpus) if found else _generic(vendor, gpus)
+    return Place(
+        scheduler.value, machine, options, plugins, found.plugin if found else None, vendor
+    )
 
 
 def at_site(place: Place, site: Site) -> Machine:
     """The machine, with the GPUs that the scheduler found if nothing else says how many."""
     if place.machine_plugin is None and place.options["gpus_per_node"] is None:
-        return _generic(site.gpus_per_node)
+        return _generic(place.gpu_vendor, site.gpus_per_node)
     return place.machine
 
 
@@ -114,38 +124,69 @@ def _merged(gathered: BackendLayers, keys: Mapping[str, Key]) -> Node:
     return merged
 
 
-def _scheduler(backend: Backend, node: Node | None, registry: Registry) -> Found[Scheduler]:
-    name = Converter().convert(node, str, "scheduler") if node else backend.schedulers[0]
-    if node and name not in backend.schedulers:
-        raise node.error("", unknown(f"{backend.name} scheduler", name, backend.schedulers))
+def _scheduler(backend: Found[Backend], node: Node | None, registry: Registry) -> Found[Scheduler]:
+    listed = backend.value.schedulers
+    name = Converter().convert(node, str, "scheduler") if node else listed[0]
+    if node and name not in listed:
+        allowed = [scheduler.name for scheduler in schedulers_of(backend.value, registry)]
+        if name not in allowed:
+            raise node.error("", unknown(f"{backend.value.name} scheduler", name, allowed))
     return find_at(node, registry, Scheduler, name)
 
 
-def _machine(backend: Backend, node: Node | None, registry: Registry) -> Found[Machine] | None:
+def _machine(
+    backend: Found[Backend], node: Node | None, registry: Registry
+) -> Found[Machine] | None:
     """None for the generic machine."""
-    allowed = backend.machines
-    name = Converter().convert(node, str, "machine") if node else (*allowed, GENERIC.name)[0]
-    found = None if name == GENERIC.name else find_at(node, registry, Machine, name)
-    if node and allowed and (found.value if found else GENERIC).name not in allowed:
-        raise node.error(
-            "", f"the backend {backend.name!r} has no machine {name!r}; it has {', '.join(allowed)}"
+    listed = backend.value.machines
+    if node is None:
+        name = (*listed, GENERIC.name)[0]
+        return None if name == GENERIC.name else registry.find(Machine, name)
+    name = Converter().convert(node, str, "machine")
+    offer = ""
+    if takes_generic := backend.is_built_in or not listed or GENERIC.name in listed:
+        offer = (
+            "\nFor nodes that no plugin describes, use `generic`, with the option gpus_per_node."
         )
-    return found
+    if name == GENERIC.name and takes_generic:
+        return None
+    if name != GENERIC.name:
+        try:
+            found = registry.find(Machine, name)
+        except UsageError as error:
+            raise node.error("", f"{error}{offer}") from None
+        if accepts(backend.value, found, registry):
+            return found
+    has = f"it has {', '.join(listed)}{offer}"
+    raise node.error("", f"the backend {backend.value.name!r} has no machine {name!r}; {has}")
 
 
-def _generic(gpus: int | None) -> Machine:
-    if not gpus:
-        return GENERIC
-    return attrs.evolve(GENERIC, accelerators=nvidia_gpus(gpus), plugins=("nvidia",))
-
-
-def _shaped(machine: Machine, options: Options) -> Machine:
-    gpus = options["gpus_per_node"]
-    if machine is GENERIC:
-        return _generic(gpus)
-    if machine.configure:
-        machine = machine.configure(machine, options)
+def _gpu_vendor(
+    machine: Machine, asked: str | None, node: Node | None, registry: Registry
+) -> Found[GpuVendor]:
     devices = machine.accelerators
+    own = devices.vendor if devices else None
+    if node and devices and (devices.kind != "gpu" or own not in (None, asked)):
+        raise node.error(
+            "",
+            f"gpu_vendor is {asked}, but the machine {machine.name!r} has {own or 'no'} GPUs; "
+            "leave the option out, or use the machine `generic`",
+        )
+    return find_at(node, registry, GpuVendor, own or asked or DEFAULT_GPU_VENDOR)
+
+
+def _generic(vendor: Found[GpuVendor], gpus: int | None) -> Machine:
+    machine = attrs.evolve(GENERIC, gpu_vendor=vendor.value)
+    if not gpus:
+        return machine
+    return attrs.evolve(machine, accelerators=vendor.value.gpus(gpus), plugins=(vendor.plugin,))
+
+
+def _with_gpus(machine: Machine, vendor: GpuVendor, gpus: int | None) -> Machine:
+    """A registered machine, with as many of its GPUs as the job asks for."""
+    devices = machine.accelerators
+    if devices is None or devices.kind == "gpu":
+        machine = attrs.evolve(machine, gpu_vendor=vendor)
     has = devices.count if devices and devices.kind == "gpu" else 0
     if gpus is None or gpus == has:
         return machine

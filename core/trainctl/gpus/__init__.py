@@ -1,0 +1,1 @@
+"""What the plugins `nvidia` and `amd` share."""

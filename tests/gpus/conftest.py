@@ -1,0 +1,1 @@
+from planning.kit import planner  # noqa: F401
