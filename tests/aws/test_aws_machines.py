@@ -80,6 +80,9 @@ def test_fewer_workers_keep_the_whole_node_under_the_resource_name_given():
         ("kubeflow", {"machine": "ml.p5.48xlarge"}, 8, 32),
         ("k8s", {"machine": "p5en.48xlarge", "gpus_per_node": 2}, 2, 4),
         ("k8s", {"machine": "p6-b200.48xlarge"}, 8, 8),
+        ("k8s", {"machine": "g5.12xlarge"}, 4, 1),
+        ("kubeflow", {"machine": "ml.g6.48xlarge"}, 8, 1),
+        ("k8s", {"machine": "g6e.48xlarge", "gpus_per_node": 4}, 4, 2),
         ("k8s", {"machine": "p6e-gb200.36xlarge", "efa_per_node": 4}, 4, 4),
     ],
 )
@@ -90,6 +93,28 @@ def test_gpu_types_get_efa_and_nothing_of_neuron(backend, options, gpus, efa):
     assert variables(plan)["FI_PROVIDER"] == "efa"
     assert "nvidia" in plan.plugins
     assert "neuron" not in plan.to_json().lower()
+
+
+def test_a_small_g_type_crosses_nodes_without_efa_and_a_large_one_without_device_rdma():
+    small = planned("k8s", {"machine": "g5.2xlarge"})
+    assert devices(small) == {GPU: 1}
+    assert "FI_PROVIDER" not in variables(small)
+    assert "has no EFA, so NCCL crosses nodes over TCP" in " ".join(small.warnings)
+    assert "FI_EFA_USE_DEVICE_RDMA" not in variables(planned("k8s", {"machine": "g6e.48xlarge"}))
+
+
+@pytest.mark.parametrize(
+    ("options", "env", "folder"),
+    [
+        ({"compile_cache": "/fsx/cache"}, {}, "/fsx/cache"),
+        ({}, {"NEURON_CC_FLAGS": "--cache_dir=/fsx/flag"}, "/fsx/flag"),
+        ({"workdir_claim": "w"}, {}, "/trainctl/shared/neuron-cache"),
+        ({"workdir_claim": "w", "compile_cache": "s3://b/c"}, {}, "/trainctl/shared/neuron-cache"),
+    ],
+)
+def test_native_pytorchs_cache_lies_in_the_compile_cache_if_that_is_a_folder(options, env, folder):
+    plan = planned(options=options, env=env)
+    assert variables(plan)["TORCH_NEURONX_NEFF_CACHE_DIR"] == f"{folder}/native"
 
 
 def test_slurm_asks_for_whole_nodes_and_for_gpus_only_on_gpu_types():

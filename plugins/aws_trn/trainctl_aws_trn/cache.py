@@ -13,6 +13,7 @@ from trainctl_aws_trn.options import TrainiumOptions
 from trainctl_aws_trn.scripts import script
 
 _VARIABLE = "NEURON_COMPILE_CACHE_URL"
+_NATIVE_VARIABLE = "TORCH_NEURONX_NEFF_CACHE_DIR"
 _FOLDER = "neuron-cache"
 
 
@@ -35,12 +36,18 @@ def problems(ctx: Context) -> Iterator[Problem]:
 
 
 def environment(ctx: Context) -> Iterator[EnvVar]:
+    usual = posixpath.join(_lasting_folder(ctx) or ctx.site.scratch, _FOLDER)
     if chosen := ctx.options.of(TrainiumOptions).compile_cache:
         yield EnvVar(_VARIABLE, _resolve(ctx, chosen))
     else:
         # Neuron's own default, /var/tmp, may be read-only, and NxDT fails with no value at all.
-        folder = _lasting_folder(ctx) or ctx.site.scratch
-        yield EnvVar(_VARIABLE, posixpath.join(folder, _FOLDER), "default")
+        yield EnvVar(_VARIABLE, usual, "default")
+    # Native PyTorch reads a variable of its own, which must name a folder.
+    place = _chosen_place(ctx)
+    if place and place.startswith("/"):
+        yield EnvVar(_NATIVE_VARIABLE, posixpath.join(place, "native"))
+    else:
+        yield EnvVar(_NATIVE_VARIABLE, posixpath.join(usual, "native"), "default")
 
 
 def step(ctx: Context) -> Step:

@@ -22,6 +22,8 @@ class InstanceType:
     """None where AWS's own sources disagree, so that the user has to say."""
     cores_per_device: int = 0
     nvlink_nodes: int = 1
+    device_rdma: bool = True
+    """False for a type with several interfaces that is not known to have RDMA from its devices."""
 
     @property
     def joins_cores(self) -> bool:
@@ -38,6 +40,30 @@ TRAINIUM = {
     "trn2u.48xlarge": InstanceType(devices=16, cores_per_device=8, efa=16),
 }
 GPU = {
+    "g5.xlarge": InstanceType(devices=1, efa=0),
+    "g5.2xlarge": InstanceType(devices=1, efa=0),
+    "g5.4xlarge": InstanceType(devices=1, efa=0),
+    "g5.8xlarge": InstanceType(devices=1, efa=1),
+    "g5.12xlarge": InstanceType(devices=4, efa=1),
+    "g5.16xlarge": InstanceType(devices=1, efa=1),
+    "g5.24xlarge": InstanceType(devices=4, efa=1),
+    "g5.48xlarge": InstanceType(devices=8, efa=1),
+    "g6.xlarge": InstanceType(devices=1, efa=0),
+    "g6.2xlarge": InstanceType(devices=1, efa=0),
+    "g6.4xlarge": InstanceType(devices=1, efa=0),
+    "g6.8xlarge": InstanceType(devices=1, efa=1),
+    "g6.12xlarge": InstanceType(devices=4, efa=1),
+    "g6.16xlarge": InstanceType(devices=1, efa=1),
+    "g6.24xlarge": InstanceType(devices=4, efa=1),
+    "g6.48xlarge": InstanceType(devices=8, efa=1),
+    "g6e.xlarge": InstanceType(devices=1, efa=0),
+    "g6e.2xlarge": InstanceType(devices=1, efa=0),
+    "g6e.4xlarge": InstanceType(devices=1, efa=0),
+    "g6e.8xlarge": InstanceType(devices=1, efa=1),
+    "g6e.12xlarge": InstanceType(devices=4, efa=1),
+    "g6e.16xlarge": InstanceType(devices=1, efa=1),
+    "g6e.24xlarge": InstanceType(devices=4, efa=2, device_rdma=False),
+    "g6e.48xlarge": InstanceType(devices=8, efa=4, device_rdma=False),
     "p4d.24xlarge": InstanceType(devices=8, efa=4),
     "p4de.24xlarge": InstanceType(devices=8, efa=4),
     "p5.4xlarge": InstanceType(devices=1, efa=1),
@@ -130,7 +156,7 @@ def _configure_gpu(machine: Machine, options: Options) -> Machine:
                 "give the option efa_per_node"
             )
         # A job on part of a node leaves the other interfaces to its neighbours.
-        efa = max(1, kind.efa * gpus // kind.devices)
+        efa = min(kind.efa, max(1, kind.efa * gpus // kind.devices))
     return _gpu(name, kind, gpus, efa)
 
 
@@ -162,9 +188,10 @@ def _trainium(name: str, kind: InstanceType, options: TrainiumOptions) -> Machin
 
 
 def _gpu(name: str, kind: InstanceType, gpus: int, efa: int) -> Machine:
+    interfaces = "a given count of" if kind.efa is None and not efa else efa
     return Machine(
         name=name,
-        summary=f"AWS: {gpus} GPU, {efa or 'a given count of'} EFA",
+        summary=f"AWS: {gpus} GPU, {interfaces} EFA",
         aliases=(f"ml.{name}",),
         accelerators=nvidia_gpus(gpus) if gpus else None,
         fabric=_efa(efa),

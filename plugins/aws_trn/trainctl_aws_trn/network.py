@@ -16,14 +16,16 @@ def problems(ctx: Context) -> Iterator[Problem]:
     if ctx.job.nodes == 1 or ctx.machine.fabric:
         return
     name = ctx.machine.name
-    if name in LISTED and LISTED[name].efa == 0:
+    has_none = name in LISTED and LISTED[name].efa == 0
+    if not is_trainium(ctx.machine):
+        cause = f"{name} has no EFA, so" if has_none else "with efa_per_node 0,"
+        yield Problem(f"{cause} NCCL crosses nodes over TCP, far slower", "warning")
+    elif has_none:
         yield Problem(
             f"{name} has no EFA, so it cannot train across nodes; use 1 node, or trn1.32xlarge"
         )
-    elif is_trainium(ctx.machine):
-        yield Problem("Trainium cannot train across nodes without EFA; raise efa_per_node from 0")
     else:
-        yield Problem("with efa_per_node 0, NCCL crosses nodes over TCP, far slower", "warning")
+        yield Problem("Trainium cannot train across nodes without EFA; raise efa_per_node from 0")
 
 
 def environment(ctx: Context) -> Iterator[EnvVar]:
@@ -33,7 +35,8 @@ def environment(ctx: Context) -> Iterator[EnvVar]:
     # Before Linux 5.15, a data loader's fork otherwise breaks collectives across nodes.
     yield EnvVar("FI_EFA_FORK_SAFE", "1", "default")
     # libfabric aborts without RDMA read, which only the large types are known to have.
-    if ctx.machine.name in LISTED and (LISTED[ctx.machine.name].efa or 0) > 1:
+    kind = LISTED.get(ctx.machine.name)
+    if kind and kind.device_rdma and (kind.efa or 0) > 1:
         yield EnvVar("FI_EFA_USE_DEVICE_RDMA", "1", "default")
     if not is_trainium(ctx.machine):
         yield EnvVar("NCCL_SOCKET_IFNAME", "^lo,docker,veth", "default")
