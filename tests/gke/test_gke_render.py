@@ -35,7 +35,8 @@ def test_a_machine_asks_for_its_own_nodes_and_devices(machine):
     assert made.main["resources"]["requests"] == {"nvidia.com/gpu": facts.gpus}
     assert not any("resources" in container for container in made.before.values())
     tolerated = {toleration["key"] for toleration in made.spec["tolerations"]}
-    assert {"nvidia.com/gpu", "cloud.google.com/impending-node-termination"} <= tolerated
+    assert "nvidia.com/gpu" in tolerated
+    assert "cloud.google.com/impending-node-termination" not in tolerated
     assert ("kubernetes.io/arch" in tolerated) == facts.nvl72
     assert ("arm64" in str(made.spec.get("affinity"))) == facts.nvl72
     assert ("ComputeDomain" in made.objects) == facts.nvl72
@@ -182,7 +183,7 @@ def test_the_flex_start_lease_is_on_the_top_object_and_outlasts_the_time_limit(s
 def test_a_bucket_is_mounted_by_gcsfuse():
     mounts = {
         "data": {"bucket": "gs://my.data_set/a/b/", "read_only": True},
-        "runs": {"bucket": "runs", "options": ["implicit-dirs=false,uid=1000"]},
+        "runs": {"bucket": "runs", "options": ["implicit-dirs=false,o=noexec", "o=noatime"]},
     }
     made = pod(A4X, {"mounts": mounts, "output_root": "runs"})
     assert made.prefixed("gke-gcsfuse/") == NO_LIMITS
@@ -196,7 +197,44 @@ def test_a_bucket_is_mounted_by_gcsfuse():
         },
     }
     options = made.source("/mnt/runs")["csi"]["volumeAttributes"]["mountOptions"]
-    assert options == "implicit-dirs=false,metadata-cache:negative-ttl-secs:0,uid=1000"
+    assert options.split(",") == [
+        "implicit-dirs=false",
+        *("metadata-cache:negative-ttl-secs:0", "metadata-cache:ttl-secs:0"),
+        *("o=noexec", "o=noatime"),
+    ]
+
+
+def test_a_writable_buckets_cache_can_be_turned_on():
+    made = pod(
+        A4X, {"mounts": {"b": {"bucket": "runs", "options": ["metadata-cache:ttl-secs:-1"]}}}
+    )
+    options = made.source("/mnt/b")["csi"]["volumeAttributes"]["mountOptions"].split(",")
+    assert [word for word in options if ":ttl-secs" in word] == ["metadata-cache:ttl-secs:-1"]
+
+
+@pytest.mark.parametrize("machine", [A4, "tpu-v6e", "generic"])
+def test_spot_and_reservations_select_their_nodes_on_any_machine(machine):
+    spot = pod(machine, spot=True).spec
+    assert spot["nodeSelector"]["cloud.google.com/gke-spot"] == "true"
+    assert "cloud.google.com/gke-spot" in [item["key"] for item in spot["tolerations"]]
+    selector = pod(machine, reservation="owner/block-1").spec["nodeSelector"]
+    prefix = "cloud.google.com/reservation-"
+    reserved = {key.removeprefix(prefix): selector[key] for key in selector if prefix in key}
+    assert reserved == {"name": "block-1", "project": "owner", "affinity": "specific"}
+
+
+def test_a_cluster_of_spot_nodes_draws_the_warning_on_grace():
+    site = trainctl.Site(facts={"node_labels": {"cloud.google.com/gke-spot": "true"}})
+    (problem,) = trainctl_gke_a4x.trainctl_validate(attrs.evolve(planned(A4), site=site))
+    assert "about 15s" in problem.message
+
+
+@pytest.mark.parametrize(("machine", "count"), [(A4X, 4), (MAX, 8), (A4, 8)])
+def test_a_claim_for_nics_has_the_count_that_kueue_needs(machine, count):
+    template = pod(machine, network="dra").objects["ResourceClaimTemplate"]
+    (request,) = template["spec"]["spec"]["devices"]["requests"]
+    assert request["exactly"]["allocationMode"] == "ExactCount"
+    assert request["exactly"]["count"] == count
 
 
 def test_a_claim_gets_the_sidecar_of_its_driver_or_else_gcsfuses():
@@ -251,6 +289,8 @@ def test_other_backends_can_use_the_machines_and_the_buckets():
         (A4, {}, {"flex_start_duration": "8d"}, "between 10m and 7d"),
         (A4, {"time_limit": "8d"}, {"flex_start": True, "queue": "q"}, "shorten `time_limit`"),
         (A4, {"mounts": {"d": {"bucket": "s3://x"}}}, {}, "not a GCS bucket"),
+        (A4, {}, {"spot": True, "reservation": "r"}, "spot and reservation ask for different"),
+        (A4, {}, {"reservation": "projects/p/reservations/r"}, "NAME or PROJECT/NAME"),
         (A4, {}, {"local_ssd": "ssd"}, "an absolute path"),
     ],
 )
@@ -268,6 +308,11 @@ def test_what_cannot_work_is_refused(machine, keys, options, message):
         (MEGA, {"env": {"NCCL_P2P_NET_CHUNKSIZE": "2097152"}}, {}, "its checker"),
         (MEGA, {}, {"rxdm_image": "v1.0.9"}, "released with RxDM v1.0.21"),
         (A4, {}, {"doca_version": "3.2.0"}, "no effect"),
+        (A4, {}, {"tpu_topology": "2x4"}, "no effect"),
+        ("tpu-v5e", {}, {"network": "dra"}, "no effect"),
+        (A4, {}, {"spot": True}, "about 15s, not their grace of 120s"),
+        (A4, {}, {"node_selector": {"cloud.google.com/gke-spot": "true"}}, "about 15s"),
+        (A4, {"stop": {"grace": "15s"}}, {"spot": True}, None),
         (A4X, {"nodes": 64}, {"queue": "q"}, None),
         (MEGA, {"env": {"NCCL_CROSS_NIC": "0", "LR": "1"}}, {}, None),
     ],

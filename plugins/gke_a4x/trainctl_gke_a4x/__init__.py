@@ -1,4 +1,4 @@
-"""The `gke_a4x` backend: Google's GPU machines on GKE."""
+"""The `gke_a4x` backend: Google's GPU and TPU machines on GKE."""
 
 from __future__ import annotations
 
@@ -16,10 +16,11 @@ from trainctl import (
     Wrapper,
     hookimpl,
 )
-from trainctl_gke_a4x import nccl, network, placement, storage
+from trainctl_gke_a4x import capacity, nccl, network, placement, storage, tpus
 from trainctl_gke_a4x.machines import HARDWARE, machine
-from trainctl_gke_a4x.options import GkeOptions, gke_options
-from trainctl_gke_a4x.rules import RULES
+from trainctl_gke_a4x.options import FOR_GPU_MACHINES, GkeOptions, changed, gke_options
+from trainctl_gke_a4x.rules import RULES, TPU_RULES
+from trainctl_gke_a4x.tpus import TPUS
 from trainctl_k8s import FAMILY
 
 __all__ = ["GkeOptions"]
@@ -39,9 +40,9 @@ exec "$@"
 def trainctl_backends() -> Iterator[Backend]:
     yield Backend(
         name="gke_a4x",
-        summary="GKE with A4X, A4X Max, A4, A3 Ultra or A3 Mega nodes",
+        summary="GKE with A4X, A4X Max, A4, A3 Ultra, A3 Mega or TPU nodes",
         schedulers=("jobset", "job", "trainjob", "pytorchjob"),
-        machines=tuple(HARDWARE),
+        machines=(*HARDWARE, *TPUS),
         defaults={"options": {"shm_size": "250Gi"}},
         options=GkeOptions,
     )
@@ -49,16 +50,22 @@ def trainctl_backends() -> Iterator[Backend]:
 
 @hookimpl
 def trainctl_machines() -> list[Machine]:
-    return [machine(hardware) for hardware in HARDWARE.values()]
+    return [*map(machine, HARDWARE.values()), *map(tpus.machine, TPUS.values())]
 
 
 @hookimpl
 def trainctl_validate(ctx: Context) -> Iterator[Problem]:
     if ctx.family == FAMILY:
         yield from storage.problems(ctx)
+        yield from capacity.problems(ctx)
     if hardware := HARDWARE.get(ctx.machine.name):
         for part in (network, nccl, placement):
             yield from part.problems(ctx, hardware)
+    if tpu := TPUS.get(ctx.machine.name):
+        yield from tpus.problems(ctx, tpu)
+    idle = (*FOR_GPU_MACHINES * (not hardware), *("tpu_topology",) * (not tpu))
+    for name in changed(gke_options(ctx.options), idle):
+        yield Problem(f"the option {name} has no effect on {ctx.machine.name}", "warning")
 
 
 @hookimpl
@@ -76,6 +83,9 @@ def trainctl_resources(ctx: Context) -> Iterator[Piece]:
         on_host = network.attachment(ctx, hardware) == "host"
         for part in (network, nccl, placement):
             yield from part.pieces(ctx, hardware)
+    if tpu := TPUS.get(ctx.machine.name):
+        yield from tpus.pieces(ctx, tpu)
+    yield from capacity.pieces(ctx)
     yield from storage.pieces(ctx, host_network=on_host)
 
 
@@ -83,6 +93,8 @@ def trainctl_resources(ctx: Context) -> Iterator[Piece]:
 def trainctl_setup_network(ctx: Context) -> Iterator[Step]:
     if hardware := HARDWARE.get(ctx.machine.name):
         yield from nccl.steps(ctx, hardware)
+    if ctx.machine.name in TPUS:
+        yield tpus.step()
 
 
 @hookimpl
@@ -102,5 +114,5 @@ def trainctl_launch(ctx: Context) -> Iterator[Wrapper]:
 
 
 @hookimpl
-def trainctl_diagnose() -> tuple[Rule, ...]:
-    return RULES
+def trainctl_diagnose(ctx: Context) -> tuple[Rule, ...]:
+    return (*TPU_RULES, *RULES) if ctx.machine.name in TPUS else RULES

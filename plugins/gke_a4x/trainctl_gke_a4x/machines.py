@@ -1,4 +1,4 @@
-"""The five machines. All that differs between them is in this table."""
+"""The five GPU machines. All that differs between them is in this table."""
 
 from __future__ import annotations
 
@@ -135,12 +135,8 @@ _TABLE = (
 )
 HARDWARE = {hardware.name: hardware for hardware in _TABLE}
 
-_TOLERATIONS = (
-    Toleration("nvidia.com/gpu"),
-    # A node that is about to go would otherwise evict the pod before it has saved.
-    Toleration("cloud.google.com/impending-node-termination"),
-    Toleration("user-workload", "true", "NoSchedule"),  # The taint of clusters that xpk made.
-)
+XPK_TOLERATION = Toleration("user-workload", "true", "NoSchedule")
+"""For the taint of clusters that xpk made."""
 _ON_ARM = (NodeAffinity(_ARCH, ("arm64",)), Toleration(_ARCH, "arm64", "NoSchedule"))
 
 
@@ -155,7 +151,9 @@ def machine(hardware: Hardware) -> Machine:
         families=(FAMILY,),
         pieces=(
             NodeSelector("cloud.google.com/gke-accelerator", hardware.accelerator),
-            *_TOLERATIONS,
+            # Not `impending-node-termination`, which only keeps new pods off a dying host.
+            Toleration("nvidia.com/gpu"),
+            XPK_TOLERATION,
             *(_ON_ARM if hardware.arm else ()),
         ),
         plugins=("nvidia",),

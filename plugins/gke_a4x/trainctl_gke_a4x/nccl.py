@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import attrs
-
 from trainctl import Context, Duration, EnvVar, Piece, Problem, Step, render_template
 from trainctl_gke_a4x import layouts
 from trainctl_gke_a4x.machines import Hardware
 from trainctl_gke_a4x.network import attachment
-from trainctl_gke_a4x.options import GkeOptions, PluginSource, gke_options
+from trainctl_gke_a4x.options import GkeOptions, PluginSource, changed, gke_options
 from trainctl_k8s import InitContainer, Metadata, Sidecar, Volume
 
 _RXDM = "tcpxo-daemon"
@@ -38,10 +36,9 @@ def problems(ctx: Context, hardware: Hardware) -> Iterator[Problem]:
         *("nccl_installer_args",) * (source != "pod"),
         *("nccl_image",) * (source != "pod" and not hardware.rxdm),
     )
-    for name in idle:
-        if getattr(options, name) != attrs.fields_dict(GkeOptions)[name].default:
-            where = f"{hardware.title} with `nccl_plugin: {source}`"
-            yield Problem(f"the option {name} has no effect on {where}", "warning")
+    for name in changed(options, idle):
+        where = f"{hardware.title} with `nccl_plugin: {source}`"
+        yield Problem(f"the option {name} has no effect on {where}", "warning")
     if hardware.rxdm:
         yield from _tcpxo_problems(ctx, options, hardware)
 

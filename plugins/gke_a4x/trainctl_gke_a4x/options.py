@@ -1,9 +1,9 @@
-"""The options of Google's GPU machines. The machine's own choice stands where one is unset."""
+"""The options of Google's machines. The machine's own choice stands where one is unset."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 import attrs
@@ -14,6 +14,7 @@ Network = Literal["host", "annotations", "dra"]
 PluginSource = Literal["pod", "host", "apt", "image"]
 
 EPHEMERAL = "ephemeral"
+_LOWER_CASE_NAME = r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?"
 
 
 def _matching(pattern: str, description: str) -> Callable[[str], None]:
@@ -95,8 +96,19 @@ class GkeOptions:
     gpus_per_numa_node: int | None = option(
         None, help="Workers bound to each NUMA node; 0 binds none.", check=_not_negative
     )
+    tpu_topology: str | None = option(
+        None,
+        help="The TPU slice's shape, such as `4x4x8`; by default the most compact for `nodes`.",
+        check=_matching(r"\d+x\d+(x\d+)?", "a shape such as 4x8 or 4x4x8"),
+    )
     node_pools: tuple[str, ...] = option((), help="Use only these node pools.", check=_object_name)
     avoid_nodes: tuple[str, ...] = option((), help="Keep off these nodes.", check=_object_name)
+    spot: bool = option(False, help="Run on Spot nodes.")
+    reservation: str | None = option(
+        None,
+        help="Run on this reservation's nodes: its name, or `PROJECT/NAME` for a shared one.",
+        check=_matching(rf"({_LOWER_CASE_NAME}/)?{_LOWER_CASE_NAME}", "NAME or PROJECT/NAME"),
+    )
     flex_start: bool = option(False, help="Get the nodes from DWS flex-start, through `queue`.")
     flex_start_duration: Duration | None = option(
         None,
@@ -113,6 +125,21 @@ class GkeOptions:
         help="The SSD's path on the node, or `ephemeral` for a folder that goes with the pod.",
         check=_matching(rf"{EPHEMERAL}|/.+", f"an absolute path, or {EPHEMERAL}"),
     )
+
+
+_FOR_OTHER_MACHINES_TOO = (
+    *("tpu_topology", "node_pools", "avoid_nodes", "spot", "reservation"),
+    *("flex_start", "flex_start_duration", "local_ssd", "local_ssd_source"),
+)
+FOR_GPU_MACHINES = tuple(
+    name for name in attrs.fields_dict(GkeOptions) if name not in _FOR_OTHER_MACHINES_TOO
+)
+
+
+def changed(options: GkeOptions, names: Iterable[str]) -> list[str]:
+    """Those of the options that are not at their defaults."""
+    fields = attrs.fields_dict(GkeOptions)
+    return [name for name in names if getattr(options, name) != fields[name].default]
 
 
 def gke_options(options: Options) -> GkeOptions:

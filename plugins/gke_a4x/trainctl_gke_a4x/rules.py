@@ -31,3 +31,19 @@ RULES = (
         "gke-gcsfuse-sidecar, which may have run out of memory.",
     ),
 )
+
+TPU_RULES = (
+    Rule(
+        name="gke.tpu_memory",
+        pattern=r"Ran out of memory in memory space hbm|RESOURCE_EXHAUSTED: .*(?i:allocat|hbm)",
+        kind="oom",
+        advice="A TPU chip ran out of memory. Lower the batch size or the sequence length, "
+        "recompute activations, or take a larger slice.",
+    ),
+    Rule(
+        name="gke.tpu_start",
+        pattern=r"Unable to initialize backend 'tpu'|TPU is already in use",
+        advice="The TPU runtime did not start. The image needs libtpu, as in `jax[tpu]`, and only "
+        "one process on a node may use the chips.",
+    ),
+)

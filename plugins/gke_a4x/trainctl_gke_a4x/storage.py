@@ -20,6 +20,9 @@ _GCSFUSE = "gcsfuse.csi.storage.gke.io"
 _BUCKET = re.compile(r"(?:gs://)?([a-z0-9][a-z0-9._-]{1,220}[a-z0-9])(?:/([^,]*))?")
 # A node must see a file that another has just written, so absence is not cached.
 _MOUNT_OPTIONS = ("implicit-dirs", "metadata-cache:negative-ttl-secs:0")
+# Nor may it keep an old size of a file that another rewrites. On large machines gcsfuse's own
+# default is to keep that for ever.
+_IF_WRITABLE = ("metadata-cache:ttl-secs:0",)
 
 # Each annotation injects the driver's sidecar. Its default limits would throttle or kill it, and
 # any other limit is also reserved, so there is none.
@@ -60,14 +63,20 @@ def _bucket(mount: Mount, host_network: bool) -> BucketVolume:
     assert match
     name, folder = match[1], (match[2] or "").strip("/")
     given = [word for text in mount.options for word in text.split(",")]
-    listed = [*_MOUNT_OPTIONS, *[f"only-dir={folder}"] * bool(folder), *given]
-    by_name = {re.sub(r"=.*|:[^:]*$", "", word): word for word in listed}
+    own = (*_MOUNT_OPTIONS, *_IF_WRITABLE * (not mount.read_only))
+    listed = [*own, *[f"only-dir={folder}"] * bool(folder), *given]
+    by_name = {_option_name(word): word for word in listed}
     attributes = {"bucketName": name, "mountOptions": ",".join(by_name.values())}
     if host_network:
         # Otherwise such a pod reaches the bucket as the node, not as its ServiceAccount.
         attributes["hostNetworkPodKSA"] = "true"
     source = {"driver": _GCSFUSE, "volumeAttributes": attributes}
     return BucketVolume(mount.name, {"csi": {**source, "readOnly": mount.read_only}})
+
+
+def _option_name(word: str) -> str:
+    """Of two options with one name the later wins. `o=` may be repeated, so each is its own."""
+    return word if word.startswith("o=") else re.sub(r"=.*|:[^:]*$", "", word)
 
 
 def _drivers(ctx: Context) -> Iterator[str]:
