@@ -15,6 +15,7 @@ import pytest
 
 from lab.k8s import layout
 from lab.k8s.addons import DEFAULT_TRAINER
+from lab.k8s.controllers import cluster_queue, kueue_object
 
 __all__ = ["k8s_faults", "k8s_hardware", "k8s_lab", "k8s_locks", "k8s_namespace", "k8s_trainer"]
 
@@ -114,14 +115,37 @@ class Namespace:
         eventually(lambda: self.get("pvc", name)["status"]["phase"] == "Bound")
         return name
 
+    def queue(self, name="gpus", quotas=None, checked_by=None):
+        """Make a LocalQueue. With `quotas` it gets a ClusterQueue, in which `urgent` preempts."""
+        own = f"{self.name}-{name}"
+        spec = {"preemption": {"withinClusterQueue": "LowerPriority"}}
+        if checked_by:
+            spec["admissionChecksStrategy"] = {"admissionChecks": [{"name": own}]}
+            self._outside.append(f"admissioncheck/{own}")
+            self.create(kueue_object("AdmissionCheck", own, controllerName=checked_by))
+        if quotas:
+            self._outside.append(f"clusterqueue/{own}")
+            self.create(cluster_queue(own, quotas, **spec))
+        self.create(kueue_object("LocalQueue", name, clusterQueue=own if quotas else "all"))
+        return name
+
     def hide_starts(self):
         """Refuse the kubelets' word that a container runs, so that a pod's status lags for good."""
-        common = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": self.name}}
-        rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE", "UPDATE"]}
         silent = "!object.?status.?containerStatuses.orValue([]).exists(c, has(c.state.running))"
+        self._require(silent, ["CREATE", "UPDATE"])
+
+    def refuse_new_pods(self):
+        self._require("object.metadata.name == ''", ["CREATE"])
+
+    def _require(self, expression, operations):
+        common = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": self.name}}
+        rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": operations}
         policy = {
             "matchConstraints": {"resourceRules": [{**rule, "resources": ["pods", "pods/status"]}]},
-            "validations": [{"expression": silent}, {"expression": "object.metadata.name != 'x'"}],
+            "validations": [
+                {"expression": expression},
+                {"expression": "object.metadata.name != 'x'"},
+            ],
         }
         here = {"matchLabels": {"kubernetes.io/metadata.name": self.name}}
         binding = {

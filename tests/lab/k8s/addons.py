@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from .layout import RUN, SELF, STANDINS
+from .layout import RUN, SELF, STANDINS, settings
 from .system import kubectl, wait_for, write
 
 DEFAULT_TRAINER = "2.3"
@@ -20,9 +20,22 @@ TRAINER_KINDS = [
     "TrainingRuntime",
     "TrainJob",
 ]  # the stand-in follows the last
+KUEUE_KINDS = [
+    "Workload",
+    "ClusterQueue",
+    "ResourceFlavor",
+    "WorkloadPriorityClass",
+    "AdmissionCheck",
+]
+CLUSTER_WIDE = ["ClusterTrainingRuntime", *KUEUE_KINDS[1:]]
+# Each with its folder among the upstream CRDs, if it has one.
 OTHER_KINDS = [
     ("gke", "jobset.x-k8s.io", "JobSet", ["v1alpha2"]),
     ("gke", "kueue.x-k8s.io", "LocalQueue", ["v1beta2", "v1beta1"]),
+    *((None, "kueue.x-k8s.io", kind, ["v1beta2"]) for kind in KUEUE_KINDS),
+    (None, "scheduling.volcano.sh", "PodGroup", ["v1beta1"]),
+    (None, "scheduling.run.ai", "PodGroup", ["v2alpha2"]),
+    (None, "scheduling.x-k8s.io", "PodGroup", ["v1alpha1"]),
     ("gke", "resource.nvidia.com", "ComputeDomain", ["v1beta1"]),
     ("kubeflow/training-operator-v1.9.4", "kubeflow.org", "PyTorchJob", ["v1"]),
 ]
@@ -53,14 +66,16 @@ def without_descriptions(file):
 
 
 def crd_file(subfolder, group, kind, versions, spec_fields=()):
-    plural = f"{kind.lower()}s"
-    if folder := crd_folder():
+    plural = kind.lower() + ("es" if kind.endswith("s") else "s")
+    if (more := settings()["crds"]) and (file := Path(more, f"{group}_{plural}.yaml")).exists():
+        return without_descriptions(file)
+    if subfolder and (folder := crd_folder()):
         return without_descriptions(folder / subfolder / f"{group}_{plural}.yaml")
     anything = {"x-kubernetes-preserve-unknown-fields": True}
     spec = {"type": "object", **anything, "properties": dict.fromkeys(spec_fields, anything)}
     schema = {"type": "object", **anything, "properties": {"spec": spec}}
     return write(
-        RUN / "schemaless" / f"{plural}.json",
+        RUN / "schemaless" / f"{plural}.{group}.json",
         {
             "apiVersion": "apiextensions.k8s.io/v1",
             "kind": "CustomResourceDefinition",
@@ -68,7 +83,7 @@ def crd_file(subfolder, group, kind, versions, spec_fields=()):
             "spec": {
                 "group": group,
                 "names": {"kind": kind, "plural": plural},
-                "scope": "Cluster" if kind.startswith("Cluster") else "Namespaced",
+                "scope": "Cluster" if kind in CLUSTER_WIDE else "Namespaced",
                 "versions": [
                     {
                         "name": version,
@@ -100,7 +115,13 @@ def send(verb, files):
 def install():
     if not crd_folder():
         print("k8s-lab: no upstream CRDs; installing schemaless ones", file=sys.stderr)
-    send("create", [*(crd_file(*entry) for entry in OTHER_KINDS), *trainer_files(DEFAULT_TRAINER)])
+    real = {
+        f"{name}.x-k8s.io": Path(checkout) for name, checkout in settings()["controllers"].items()
+    }
+    files = [crd_file(*entry) for entry in OTHER_KINDS if entry[1] not in real]
+    for checkout in real.values():
+        files += map(without_descriptions, checkout.glob("config/components/crd/bases/*.yaml"))
+    send("create", [*files, *trainer_files(DEFAULT_TRAINER)])
     wait_for("the stand-ins", (RUN / "running" / STANDINS).exists)
     wait_for_trainer(DEFAULT_TRAINER)
 

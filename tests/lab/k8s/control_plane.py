@@ -8,6 +8,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from . import controllers
 from .layout import (
     CONTROL_IP,
     RUN,
@@ -146,6 +147,7 @@ def cluster_main():
 
     for index in range(config["nodes"]):
         ip(f"route add {pod_range(index)} via {node_ip(index)}")
+    controllers.start()
     apply_crashes()
     signal.signal(signal.SIGUSR1, lambda *_: apply_crashes())
     supervise()

@@ -12,7 +12,7 @@ import time
 import urllib.request
 from pathlib import Path
 
-from . import addons
+from . import addons, controllers
 from .credentials import write_credentials, write_kubeconfig
 from .install import installed
 from .layout import (
@@ -79,6 +79,8 @@ def start_cluster(args):
             "cpus": args.cpus,
             "memory_gib": args.memory_gib,
             "hugepages_gib": args.hugepages_gib,
+            "controllers": controllers.chosen(args),
+            "crds": args.crds,
             "door": door.fileno(),
             "cgroups": cluster_cgroups() if args.nodes else {},
         },
@@ -115,6 +117,7 @@ def start_cluster(args):
 
     wait_for("the API server", lambda: get("/readyz"))
     addons.install()
+    controllers.install()
     wait_for("the controllers", lambda: get("/api/v1/namespaces/default/serviceaccounts/default"))
     wait_for("the nodes", lambda: schedulable_nodes() == args.nodes)
     (RUN / "ready").touch()

@@ -17,7 +17,7 @@ class Kind(NamedTuple):
 
     @property
     def plural(self):
-        return f"{self.name.lower()}s"
+        return self.name.lower() + ("es" if self.name.endswith("s") else "s")
 
     def path(self, namespace=None, name=None):
         root = "apis" if "/" in self.api_version else "api"
@@ -26,6 +26,7 @@ class Kind(NamedTuple):
 
 
 POD = Kind("v1", "Pod")
+NODE = Kind("v1", "Node")
 SERVICE = Kind("v1", "Service")
 EVENT = Kind("v1", "Event")
 NAMESPACE = Kind("v1", "Namespace")
@@ -44,6 +45,10 @@ RUNTIME = Kind("trainer.kubeflow.org/v1alpha1", "TrainingRuntime")
 CLUSTER_RUNTIME = Kind("trainer.kubeflow.org/v1alpha1", "ClusterTrainingRuntime")
 PYTORCHJOB = Kind("kubeflow.org/v1", "PyTorchJob")
 LOCAL_QUEUE = Kind("kueue.x-k8s.io/v1beta2", "LocalQueue")
+CLUSTER_QUEUE = Kind("kueue.x-k8s.io/v1beta2", "ClusterQueue")
+WORKLOAD = Kind("kueue.x-k8s.io/v1beta2", "Workload")
+PRIORITY = Kind("kueue.x-k8s.io/v1beta2", "WorkloadPriorityClass")
+ADMISSION_CHECK = Kind("kueue.x-k8s.io/v1beta2", "AdmissionCheck")
 COMPUTE_DOMAIN = Kind("resource.nvidia.com/v1beta1", "ComputeDomain")
 
 

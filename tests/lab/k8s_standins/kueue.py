@@ -1,83 +1,128 @@
-"""Kueue's admission: a queued job is suspended until its LocalQueue is open. There is no quota."""
+"""Kueue's side of a job: it gets a Workload, and is suspended unless that is admitted."""
 
 from functools import partial
 
+from . import kueue_quota
 from .admission import Webhook
-from .api import JOB, JOBSET, LOCAL_QUEUE, POD, PYTORCHJOB, TRAINJOB
+from .api import (
+    ADMISSION_CHECK,
+    CLUSTER_QUEUE,
+    JOB,
+    JOBSET,
+    LOCAL_QUEUE,
+    NAMESPACE,
+    POD,
+    PRIORITY,
+    PYTORCHJOB,
+    TRAINJOB,
+    WORKLOAD,
+)
 from .control import Controller
-from .objects import COMPLETION_INDEX, annotations, condition, controller_of, dig, ensure, labels
+from .kueue_quota import put_condition
+from .kueue_topology import PREFIX, QUEUE, SLICE_SIZE, check_topology, gate_leftover_pod
+from .objects import annotations, child, condition, controller_of, dig, ensure, labels
 from .trainer_build import build_jobset
 from .trainer_rules import runtime_ref
 
-PREFIX = "kueue.x-k8s.io/"
-QUEUE = f"{PREFIX}queue-name"
-MODES = [f"{PREFIX}podset-{mode}-topology" for mode in ("required", "preferred", "unconstrained")]
-SLICE_LEVEL, SLICE_SIZE = f"{PREFIX}podset-slice-required-topology", f"{PREFIX}podset-slice-size"
 KINDS = (JOB, JOBSET, TRAINJOB, PYTORCHJOB)
+MULTIKUEUE = f"{PREFIX}multikueue"
+UNMANAGED = "lab.invalid/without-kueue"  # a namespace's label
 
 
-def start(api):
+def start(api, trainer):
     for kind in KINDS:
-        Controller(api, kind, reconcile, labels=QUEUE).depends_on(LOCAL_QUEUE)
+        Controller(api, kind, partial(reconcile, trainer), labels=QUEUE).owns(WORKLOAD)
+    kueue_quota.start(api)
 
 
 def webhooks(trainer):
     queued = f"has(object.metadata.labels) && '{QUEUE}' in object.metadata.labels"
+    top = "!has(object.metadata.ownerReferences)"
     sliced = f"has(object.metadata.annotations) && '{SLICE_SIZE}' in object.metadata.annotations"
     yield Webhook("mpod.kb.io", POD, gate_leftover_pod, True, ("CREATE",), sliced)
     for kind in KINDS:
         name = f"{kind.name.lower()}.kueue.kb.io"
-        yield Webhook(f"m{name}", kind, suspend_new_job, True, ("CREATE",), queued)
+        yield Webhook(f"m{name}", kind, take_new_job, True, ("CREATE",), top)
         yield Webhook(f"v{name}", kind, partial(validate, trainer), False, ("CREATE",), queued)
 
 
-def suspend_holder(item):
-    return (
-        ensure(item, "spec", "runPolicy")
-        if item["kind"] == PYTORCHJOB.name
-        else ensure(item, "spec")
-    )
+def policy_of(item):
+    return ensure(item, "spec", *["runPolicy"] * (item["kind"] == PYTORCHJOB.name))
 
 
-def is_managed(item):
+def is_managed(api, item):
     """A child of a job that Kueue knows is left to its parent."""
-    return QUEUE in labels(item) and dig(controller_of(item), "kind") not in [
-        kind.name for kind in KINDS
-    ]
+    is_child = dig(controller_of(item), "kind") in [kind.name for kind in KINDS]
+    namespace = api.get(NAMESPACE, None, item["metadata"]["namespace"])
+    return not is_child and UNMANAGED not in labels(namespace)
 
 
-def suspend_new_job(_api, review):
-    if is_managed(review.item):
-        suspend_holder(review.item)["suspend"] = True
-
-
-def reconcile(api, item):
-    ended = any(
-        condition(item.get("status"), kind)
-        for kind in ("Complete", "Completed", "Succeeded", "Failed")
-    )
-    if ended or not is_managed(item):
+def take_new_job(api, review):
+    item = review.item
+    queue = api.get(LOCAL_QUEUE, item["metadata"]["namespace"], labels(item).get(QUEUE, "default"))
+    if not (queue or QUEUE in labels(item)) or not is_managed(api, item):
         return
-    queue = api.get(LOCAL_QUEUE, item["metadata"]["namespace"], labels(item)[QUEUE])
-    stop = dig(queue, "spec", "stopPolicy", default="None")
-    holder = suspend_holder(item)
-    if holder.get("suspend") and queue and stop == "None":
-        holder["suspend"] = False
-        api.update(item)
-        api.event(
-            item,
-            "Started",
-            f"Admitted by clusterQueue {dig(queue, 'spec', 'clusterQueue')}",
-            "Normal",
-        )
-    elif not holder.get("suspend") and stop == "HoldAndDrain":
-        holder["suspend"] = True
-        api.update(item)
-        api.event(item, "Stopped", "The LocalQueue is stopped", "Normal")
+    ensure(item, "metadata", "labels").setdefault(QUEUE, "default")
+    policy_of(item)["suspend"] = True
+    shared = queue and api.get(CLUSTER_QUEUE, None, queue["spec"]["clusterQueue"])
+    for name in kueue_quota.checks_of(shared):
+        if dig(api.get(ADMISSION_CHECK, None, name), "spec", "controllerName") == MULTIKUEUE:
+            policy_of(item)["managedBy"] = MULTIKUEUE
 
 
-def pod_sets(item):
+def reconcile(trainer, api, item):
+    meta = item["metadata"]
+    if QUEUE not in labels(item) or not is_managed(api, item):
+        return None
+    name = f"{item['kind'].lower()}-{meta['name']}-{meta['uid'][:5]}"
+    if not (workload := api.get(WORKLOAD, meta["namespace"], name)):
+        api.create(make_workload(trainer, api, item, name))
+        return None
+    status, policy = dig(workload, "status", default={}), policy_of(item)
+    ends = ("Complete", "Completed", "Succeeded", "Failed")
+    if any(condition(item.get("status"), kind) for kind in ends):
+        put_condition(api, workload, "Finished", True, "Succeeded", "The job has ended")
+        return None
+    may_run = bool(condition(status, "Admitted") and not condition(status, "Evicted"))
+    if may_run == bool(policy.get("suspend")):
+        policy["suspend"] = not may_run
+        api.update(item)
+    elif (evicted := condition(status, "Evicted")) and condition(status, "QuotaReserved"):
+        if is_active(item):
+            return 0.5
+        kueue_quota.release(api, workload, evicted["message"])
+    return None
+
+
+def is_active(item):
+    status = item.get("status", {})
+    parts = [*status.get("replicatedJobsStatus", ()), *status.get("jobsStatus", ())]
+    parts += [status, *status.get("replicaStatuses", {}).values()]
+    return any(part.get("active") for part in parts)
+
+
+def make_workload(trainer, api, item, name):
+    priority = labels(item).get(f"{PREFIX}priority-class")
+    spec = {
+        "active": True,
+        "queueName": labels(item)[QUEUE],
+        "priority": dig(priority and api.get(PRIORITY, None, priority), "value", default=0),
+        "podSets": [
+            {"name": "main", "count": count, "template": template}
+            for template, count in pod_sets(trainer, api, item)
+        ],
+    }
+    own = {"labels": {f"{PREFIX}job-uid": item["metadata"]["uid"]}}
+    return child(item, WORKLOAD, name, own, spec=spec)
+
+
+def pod_sets(trainer, api, item):
     """Each pod template of a job, with its number of pods."""
+    if item["kind"] == TRAINJOB.name:
+        ref = runtime_ref(item)
+        if not (runtime := ref[0] and api.get(*ref)):
+            return []  # Trainer's own webhook says so
+        item = build_jobset(trainer.dialect, item, runtime)
     spec = item["spec"]
     if item["kind"] == PYTORCHJOB.name:
         return [
@@ -99,45 +144,5 @@ def pod_sets(item):
 
 
 def validate(trainer, api, review):
-    item = review.item
-    if item["kind"] == TRAINJOB.name:
-        ref = runtime_ref(item)
-        if not (runtime := ref[0] and api.get(*ref)):
-            return  # Trainer's own webhook says so
-        item = build_jobset(trainer.dialect, item, runtime)
-    for template, count in pod_sets(item):
+    for template, count in pod_sets(trainer, api, review.item):
         yield from check_topology(annotations(template), count)
-
-
-def check_topology(asked, count):
-    if sum(mode in asked for mode in MODES) > 1:
-        yield f"must not contain more than one topology annotation: {MODES}"
-    if asked.get(MODES[2], "true") not in ("true", "false"):
-        yield f"{MODES[2]}: must be a boolean"
-    if (SLICE_LEVEL in asked) != (SLICE_SIZE in asked):
-        yield f"{SLICE_LEVEL} and {SLICE_SIZE} must be set together"
-    if SLICE_SIZE in asked and not (
-        asked[SLICE_SIZE].isdigit() and 1 <= int(asked[SLICE_SIZE]) <= count
-    ):
-        yield f"{SLICE_SIZE}: must be at least 1 and not greater than pod set count {count}"
-
-
-def gate_leftover_pod(api, review):
-    """Kueue admits a slice size that does not divide the job, then places whole slices only."""
-    pod, owner = review.item, controller_of(review.item)
-    if dig(owner, "kind") != JOB.name or COMPLETION_INDEX not in annotations(pod):
-        return
-    namespace = pod["metadata"]["namespace"]
-    job = top = api.get(JOB, namespace, owner["name"])
-    for kind in (JOBSET, TRAINJOB):
-        if top and dig(controller_of(top), "kind") == kind.name:
-            top = api.get(kind, namespace, controller_of(top)["name"])
-    if QUEUE not in labels(top):
-        return
-    size, each = int(annotations(pod)[SLICE_SIZE]), job["spec"]["completions"]
-    total = each * int(labels(pod).get("jobset.sigs.k8s.io/replicatedjob-replicas", 1))
-    rank = each * int(labels(pod).get("jobset.sigs.k8s.io/job-index", 0)) + int(
-        annotations(pod)[COMPLETION_INDEX]
-    )
-    if rank >= total - total % size:
-        pod["spec"].setdefault("schedulingGates", []).append({"name": f"{PREFIX}topology"})

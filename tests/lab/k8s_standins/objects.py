@@ -3,6 +3,7 @@
 import copy
 import re
 import time
+from collections import Counter
 from datetime import datetime, timezone
 
 TIME_FORMAT = "%Y-%m-%dT%H:%M:%SZ"
@@ -60,6 +61,22 @@ def annotations(item):
 
 def named(items, name):
     return next((item for item in items or [] if item.get("name") == name), None)
+
+
+def amount(quantity):
+    number, suffix = re.fullmatch(r"([0-9.]+)(.*)", str(quantity)).groups()
+    scales = {"m": 1e-3, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40, "k": 1e3, "M": 1e6}
+    return float(number) * scales.get(suffix, 1)
+
+
+def pod_requests(spec):
+    """What a pod's containers ask for, together."""
+    total = Counter()
+    for container in spec["containers"]:
+        resources = container.get("resources", {})
+        asked = {**resources.get("limits", {}), **resources.get("requests", {})}
+        total.update({name: amount(quantity) for name, quantity in asked.items()})
+    return total
 
 
 def is_rfc1035_label(name):

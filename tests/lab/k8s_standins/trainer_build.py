@@ -2,10 +2,9 @@
 
 import copy
 import math
-import re
 
 from .api import JOBSET
-from .objects import COMPLETION_INDEX, child, dig, ensure, labels, named, strategic_merge
+from .objects import COMPLETION_INDEX, amount, child, dig, ensure, labels, named, strategic_merge
 
 OVERRIDE_FIELDS = {
     "2.0": "podSpecOverrides",
@@ -127,11 +126,6 @@ def torch_env(name, nodes, processes):
         {"value": str(MASTER_PORT)},
     ]
     return [{"name": key, **value} for key, value in zip(TORCH_VARIABLES, values, strict=True)]
-
-
-def amount(quantity):
-    number, suffix = re.fullmatch(r"([0-9.]+)(.*)", str(quantity)).groups()
-    return float(number) / (1000 if suffix == "m" else 1)
 
 
 def process_count(wanted, resources):
