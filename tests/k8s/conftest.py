@@ -1,5 +1,6 @@
 import pytest
 
+from k8s.client.scripted import server  # noqa: F401
 from k8s.harness import SCHEDULERS, KubernetesHarness
 from lab.k8s_fixtures import *  # noqa: F403
 

@@ -1,6 +1,8 @@
 """Runs recipes on the Kubernetes lab."""
 
 import json
+import re
+from pathlib import Path
 
 import yaml
 
@@ -8,6 +10,7 @@ import trainctl
 from trainctl.testing import Harness, eventually
 from trainctl.testing.harness import TARGET
 
+MANUAL = Path(__file__).resolve().parents[2] / "docs" / "kubernetes.md"
 SCHEDULERS = ("job", "jobset", "trainjob", "pytorchjob")
 BACKENDS = {"job": "k8s", "jobset": "k8s", "trainjob": "kubeflow", "pytorchjob": "kubeflow"}
 TOPS = "trainjobs,pytorchjobs,jobsets,jobs"
@@ -15,6 +18,13 @@ KINDS = (
     "pods,jobs,jobsets,trainjobs,trainingruntimes,pytorchjobs,services,configmaps,secrets,"
     "computedomains,resourceclaimtemplates"
 )
+
+
+def await_reason(run, words):
+    eventually(lambda: words in run.status().reason, f"the reason {words!r}")
+    status = run.status()
+    assert status.state == "pending"
+    return status.reason
 
 
 class KubernetesHarness(Harness):
@@ -79,6 +89,19 @@ class KubernetesHarness(Harness):
         config = yaml.safe_load(path.read_text())
         config["users"][0]["user"] = {"token": space.kubectl("create", "token", "user").strip()}
         path.write_text(yaml.safe_dump(config))
+
+    def act_as_documented(self):
+        text = re.search(r"```yaml\n(apiVersion: rbac.*?)```", MANUAL.read_text(), re.S)[1]
+        self.act_as(yaml.safe_load(text)["rules"])
+
+    def findings(self, code):
+        """What `doctor` says, a line each. It must exit with `code`."""
+        report = self.sandbox.cli("doctor", "-t", TARGET, "--json", code=code).stdout
+        return [f"{f['level']} {f['name']}: {f['detail']}" for f in json.loads(report)["findings"]]
+
+    def quota(self, name, hard):
+        self.namespace.kubectl("create", "quota", name, f"--hard={hard}")
+        eventually(lambda: self.namespace.get("quota", name)["status"], "the quota to count")
 
     def objects(self, kinds=KINDS):
         """What is in the namespace, less what every namespace has."""

@@ -18,7 +18,7 @@ from .process.guardian import Guardian, block_stop_signals, guard
 from .protocol import failures
 from .protocol.events import Event
 from .protocol.plan import Plan, parse_plan, read_plan_text
-from .protocol.verdicts import Verdict, verdict_on
+from .protocol.verdicts import SIGNALLED_EXITS, Verdict, verdict_on
 
 _VERDICT_FILE = 4000
 """Kubernetes keeps 4 KiB of a termination message."""
@@ -89,7 +89,9 @@ def _run(
             life.await_others()
     except Exception:  # The verdict is given, and stands.
         print(threads.traceback_text(), file=sys.stderr, flush=True)
-    return verdict.agent_exit_code
+    code = verdict.agent_exit_code
+    may_be_suspended = args.suspended and life and life.stops.signalled
+    return SIGNALLED_EXITS.get(code, code) if may_be_suspended else code
 
 
 def _crash_verdict(args: RunArguments, spool: Spool, error: Exception) -> Verdict:

@@ -69,7 +69,7 @@ class Life:
         self._member = Member(args.node, args.host, wire.nonce(), args.requeue)
 
         self._processes = processes = Processes(Pump(spool.write, masker), guardian)
-        stops = Stops(plan, args.node, args.stop_file, processes.wake)
+        self.stops = stops = Stops(plan, args.node, args.stop_file, processes.wake)
         self._storage = Storage(plan, processes, self._patience)
         self._files = files = NodeFiles(plan, self._member, scratch, self._storage, spool, masker)
         self._workspace = files.workspace

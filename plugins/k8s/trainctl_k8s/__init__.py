@@ -6,6 +6,7 @@ from trainctl import Backend, Machine, Scheduler, hookimpl, nvidia_gpus
 from trainctl_k8s.batch import JobScheduler, JobSetScheduler, lifecycle
 from trainctl_k8s.client.api import Api, ApiError
 from trainctl_k8s.client.kinds import Json, Kind, dig
+from trainctl_k8s.manifests.names import object_name
 from trainctl_k8s.manifests.options import KubernetesOptions
 from trainctl_k8s.manifests.pieces import (
     FAMILY,
@@ -16,6 +17,7 @@ from trainctl_k8s.manifests.pieces import (
     Metadata,
     NodeAffinity,
     NodeSelector,
+    OwnedObject,
     PodPatch,
     Resource,
     RestartOnFailure,
@@ -48,6 +50,7 @@ __all__ = [
     "Metadata",
     "NodeAffinity",
     "NodeSelector",
+    "OwnedObject",
     "PodPatch",
     "Resource",
     "RestartOnFailure",
@@ -61,6 +64,7 @@ __all__ = [
     "dig",
     "lifecycle",
     "node_labels",
+    "object_name",
     "slice_size",
 ]
 

@@ -9,13 +9,15 @@ from trainctl_k8s.client.kinds import JOB, JOBSET, SERVICE, Json, pruned
 from trainctl_k8s.manifests import names
 from trainctl_k8s.manifests.merge import merged
 from trainctl_k8s.manifests.pod_template import Wiring
+from trainctl_k8s.manifests.services import headless
 from trainctl_k8s.run.handle import Controller
-from trainctl_k8s.run.pod_state import FAILURE_COUNT, LOST_CODES, NOT_STARTED
+from trainctl_k8s.run.pod_state import FAILURE_COUNT, LOST_CODES, NOT_STARTED, TOLD_TO_STOP
 from trainctl_k8s.scheduler import KubernetesScheduler
 from trainctl_k8s.submit.submission import Workload
 
 _INDEX = "batch.kubernetes.io/job-completion-index"
 _AGENT_GAVE_UP = 125
+_JOB_NAME = "batch.kubernetes.io/job-name"
 
 
 class JobScheduler(KubernetesScheduler):
@@ -25,15 +27,15 @@ class JobScheduler(KubernetesScheduler):
     """
 
     name = "job"
-    controller = Controller(
-        kind=JOB, pod_selector="batch.kubernetes.io/job-name={}", node_label=_INDEX
-    )
+    controller = Controller(kind=JOB, pod_selector=_JOB_NAME + "={}", node_label=_INDEX)
 
     def wiring(self, plan: Plan, name: str) -> Wiring:
         return Wiring(
             leader=f"{name}-0.{name}",
+            leader_labels={_JOB_NAME: name, _INDEX: "0"},
             node_field=_annotation(_INDEX),
             requeue_field=_annotation(FAILURE_COUNT),
+            suspends=True,
         )
 
     def workload(self, plan: Plan, metadata: Json, template: Json) -> Workload:
@@ -41,14 +43,10 @@ class JobScheduler(KubernetesScheduler):
         on_loss = "Count" if plan.job.requeues else "FailJob"
         template = merged(template, {"spec": {"subdomain": name}})
         spec = _indexed_job(plan, template, on_loss, [_AGENT_GAVE_UP, NOT_STARTED])
-        service = {
-            "clusterIP": "None",
-            "publishNotReadyAddresses": True,
-            "selector": {"batch.kubernetes.io/job-name": name},
-        }
+        service = headless({_JOB_NAME: name})
         return Workload(
             top=JOB.new(metadata, spec={**lifecycle(plan), **spec}),
-            after=((SERVICE, SERVICE.new(names.metadata(plan), spec=service)),),
+            after=((SERVICE, SERVICE.new(names.metadata(plan), **service)),),
         )
 
 
@@ -66,9 +64,11 @@ class JobSetScheduler(KubernetesScheduler):
     def wiring(self, plan: Plan, name: str) -> Wiring:
         return Wiring(
             leader=f"{name}-node-0-0.{name}",
+            leader_labels={_JOB_NAME: f"{name}-node-0", _INDEX: "0"},
             node_field=_annotation(_INDEX),
             requeue_field=_annotation("jobset.sigs.k8s.io/restart-attempt"),
             rejoin=False,
+            suspends=True,
         )
 
     def workload(self, plan: Plan, metadata: Json, template: Json) -> Workload:
@@ -116,9 +116,11 @@ def _indexed_job(plan: Plan, template: Json, on_loss: str, fatal: list[int]) -> 
         *[on_exit("FailJob", names.CONTAINER, "In", fatal)] * bool(fatal),
         on_exit(on_loss, names.CONTAINER, "In", list(LOST_CODES)),
         # The agents exit together. Failing the Job at the first would delete the others' logs.
-        on_exit("FailIndex", names.CONTAINER, "NotIn", [0]),
+        on_exit("FailIndex", names.CONTAINER, "NotIn", [0, TOLD_TO_STOP]),
         {"action": on_loss, "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
-        *(on_exit("FailJob", container["name"], "NotIn", [0]) for container in inits[:16]),
+        # Never FailJob, the one action that also sees the pods which a suspension has deleted.
+        on_exit("Count", names.CONTAINER, "In", [TOLD_TO_STOP]),
+        *(on_exit("FailJob", container["name"], "NotIn", [0]) for container in inits[:15]),
     ]
     return {
         "completionMode": "Indexed",

@@ -30,13 +30,16 @@ from trainctl import (
 from trainctl_k8s.client.api import Api, ApiError
 from trainctl_k8s.client.kinds import CONFIG_MAP, SECRET, Json
 from trainctl_k8s.manifests import devices, names
+from trainctl_k8s.manifests.gang import gang_pieces
 from trainctl_k8s.manifests.merge import merged
 from trainctl_k8s.manifests.mover_job import mover_template
 from trainctl_k8s.manifests.options import KubernetesOptions
+from trainctl_k8s.manifests.owned import owned_objects
 from trainctl_k8s.manifests.payload import Payload
 from trainctl_k8s.manifests.pieces import FAMILY, RestartOnFailure
 from trainctl_k8s.manifests.placement import queue_labels, topology_annotations
 from trainctl_k8s.manifests.pod_template import Wiring, artifacts_dir, given_metadata, pod_template
+from trainctl_k8s.manifests.services import leader_service
 from trainctl_k8s.run.address import Address, described_run, run_annotation, run_annotation_on
 from trainctl_k8s.run.handle import Controller, Handle
 from trainctl_k8s.submit.discovery import discover
@@ -88,10 +91,15 @@ class KubernetesScheduler(Scheduler):
                 "set the option scheduler to pytorchjob"
             )
         name, payload = names.job_name(plan), Payload(plan)
-        wiring = self.wiring(plan, name)
+        wiring, services = leader_service(plan, self.wiring(plan, name))
+        plan = attrs.evolve(plan, pieces=(*services, *gang_pieces(plan), *plan.pieces))
         template = pod_template(plan, wiring, payload)
         workload = self.workload(plan, self._metadata(plan), template)
-        workload = attrs.evolve(workload, before=(*devices.claim_objects(plan), *workload.before))
+        workload = attrs.evolve(
+            workload,
+            before=(*devices.claim_objects(plan), *workload.before),
+            after=(*workload.after, *owned_objects(plan)),
+        )
         reader = mover_template(plan, template, plan.output_dir) if plan.output_lasts else None
         address = _address(plan, wiring, workload, payload, reader)
         annotations = run_annotation(plan.info, address)
@@ -104,6 +112,8 @@ class KubernetesScheduler(Scheduler):
             template=template,
             payload=payload,
             counts_starts=not wiring.requeue_field,
+            reader=reader,
+            policy=self.controller.policy,
             uploader=mover_template(plan, template, names.SHARED_DIR) if payload.staged else None,
         )
         warnings = [*topology_annotations(plan)[1], *workload.warnings]
@@ -126,6 +136,12 @@ class KubernetesScheduler(Scheduler):
 
         job = self._handle(ref)
         return self._stored.completed(job, assess(job))
+
+    def await_end(self, ref: Ref, seconds: float) -> bool:
+        """Only a follower calls it, so from now the pods are watched instead of listed."""
+        if job := self._handles.get(ref.get("name", "")):
+            job.watch.keep_watching()
+        return super().await_end(ref, seconds)
 
     def tend(self, ref: Ref) -> None:
         from trainctl_k8s.run.tend import tend

@@ -39,12 +39,15 @@ class PyTorchJobScheduler(KubernetesScheduler):
     )
 
     def wiring(self, plan: Plan, name: str) -> Wiring:
-        return Wiring(leader=f"{name}-worker-0", node_field=f"metadata.labels['{_INDEX}']")
+        node_field = f"metadata.labels['{_INDEX}']"
+        return Wiring(leader=f"{name}-worker-0", node_field=node_field, suspends=True)
 
     def workload(self, plan: Plan, metadata: Json, template: Json) -> Workload:
         job = plan.job
         # The default, None, would leave the survivors of a failure holding their devices.
         policy = {"cleanPodPolicy": "Running", **lifecycle(plan)}
+        if plan.options["gang_queue"]:  # An operator that knows the gang makes a group of its own.
+            policy["schedulingPolicy"] = {"queue": plan.options["gang_queue"]}
         # ExitCode replaces a pod that exits with 128 or more, which is how agents ask for it.
         restart = "ExitCode" if job.requeues else "Never"
         if plan.pieces_of(RestartOnFailure):

@@ -1,66 +1,16 @@
 """Faults that a real API server does not have on demand, against a scripted one on loopback."""
 
-import json
 import socket
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from k8s.client.scripted import DROP
 from trainctl import TrainctlError, UnreachableError
 from trainctl_k8s.client import api as api_module
 from trainctl_k8s.client.api import Api
 from trainctl_k8s.client.kinds import JOB, JOBSET, POD, SECRET
 from trainctl_k8s.logs.pod_log import PodLog
 from trainctl_k8s.run.pod_state import Pod
-
-DROP = object()
-
-
-class Server(ThreadingHTTPServer):
-    """Gives `answers` in turn: (status, body), or DROP to close the connection."""
-
-    def __init__(self, kubeconfig):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.kubeconfig, self.answers, self.requests = kubeconfig, [], []
-        self.log_in("first")
-
-    def log_in(self, token=None, **user):
-        cluster = {"server": f"http://127.0.0.1:{self.server_port}"}
-        config = {
-            "current-context": "c",
-            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u", "namespace": "n"}}],
-            "clusters": [{"name": "c", "cluster": cluster}],
-            "users": [{"name": "u", "user": user or {"token": token}}],
-        }
-        self.kubeconfig.write_text(json.dumps(config))
-
-
-class Handler(BaseHTTPRequestHandler):
-    def answer(self):
-        self.rfile.read(int(self.headers.get("content-length", 0)))
-        self.server.requests.append((self.command, self.path, self.headers.get("authorization")))
-        answer = self.server.answers.pop(0)
-        if answer is not DROP:
-            status, body = answer
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
-
-    do_GET = do_POST = answer
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def server(sandbox, monkeypatch):
-    monkeypatch.setattr(api_module, "_PAUSES", (0, 0))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with Server(sandbox.root / "kubeconfig") as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 def test_with_no_kubeconfig_nothing_is_contacted(sandbox, server):
@@ -143,6 +93,17 @@ def test_no_proxy_is_honoured(server, monkeypatch):
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{closed.getsockname()[1]}")
         server.answers = [(200, {"items": []})]
         assert Api(None, None).items(POD) == []
+
+
+def test_throttling_is_waited_out_for_as_long_as_the_server_asks(server, monkeypatch):
+    slept = []
+    monkeypatch.setattr(api_module.time, "sleep", slept.append)
+    busy = 429, {"message": "too many requests"}, ("retry-after", "7")
+    server.answers = [*[busy] * 5, (200, {"items": []})]
+    assert (Api(None, None).items(POD), slept) == ([], [7] * 5)
+    server.answers = [(*busy[:2], ("retry-after", "3600"))] * 3
+    with pytest.raises(UnreachableError, match="too many requests"):
+        Api(None, None).items(POD)
 
 
 def test_a_missing_crd_is_named(server):

@@ -5,12 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from trainctl import UnreachableError
 from trainctl_k8s.logs.following import FollowedLogs
-
-
-def unreachable(*_, **__):
-    raise UnreachableError("there is no cluster")
 
 
 def drained(nodes, read=()):
@@ -18,8 +13,7 @@ def drained(nodes, read=()):
     failure = {"node": 1, "rank": 3, "evidence": "bad batch"}
     job = SimpleNamespace(
         address=SimpleNamespace(nodes=2),
-        api=SimpleNamespace(listing=unreachable),
-        selector="",
+        watch=SimpleNamespace(add=id, remove=id, trouble=None),
         pods=list,
         remember=lambda event: None,
         ending=None,

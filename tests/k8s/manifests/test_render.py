@@ -29,8 +29,9 @@ def test_render_imports_no_client_and_shows_no_secret(sandbox):
     assert not re.search(r"\| +(kubernetes|urllib3|websocket)$", done.stderr, re.MULTILINE)
 
 
-def test_the_manifest_does_not_grow_with_the_nodes(scheduler):
-    small, large = (request_for(scheduler, nodes=nodes).text for nodes in (2, 4096))
+@pytest.mark.parametrize("sizes", [(2, 1000), (1001, 16384)])  # Between them comes a Service.
+def test_the_manifest_does_not_grow_with_the_nodes(scheduler, sizes):
+    small, large = (request_for(scheduler, nodes=nodes).text for nodes in sizes)
     assert len(large) - len(small) < 60
     assert large.count("\n") == small.count("\n")
 
@@ -145,7 +146,7 @@ def test_a_queue_suspends_the_top_object_and_slices_its_pods(scheduler):
     # 18 nodes would fit the rack, but split a group of 32 ranks.
     assert pod["annotations"]["kueue.x-k8s.io/podset-slice-size"] == "16"
     assert pod["annotations"]["kueue.x-k8s.io/podset-required-topology"] == "block"
-    assert "suspend" not in request_for(scheduler).text
+    assert "suspend:" not in request_for(scheduler).text
 
 
 def test_a_patch_merges_by_name_under_every_scheduler(scheduler):

@@ -48,8 +48,8 @@ class Cluster:
     def items(self, kind, **query):
         return list(self.lists[kind.plural])
 
-    def listing(self, kind, **query):
-        return {"items": self.items(kind)}
+    def pages(self, kind, **query):
+        return [{"metadata": {"resourceVersion": "1"}, "items": self.items(kind)}]
 
     def lines(self, *_, **__):
         return []
@@ -113,9 +113,10 @@ def result(job):
     return status_of(RunInfo(id="r", nodes=2, created=0, **info), observe(job))
 
 
-def event(reason, age, kind="Warning"):
+def event(reason, age, kind="Warning", last=None, message=None):
     metadata = {"name": f"p.{reason}", "creationTimestamp": ago(age)}
-    return {"metadata": metadata, "type": kind, "reason": reason, "message": reason}
+    said = {"type": kind, "reason": reason, "message": message or reason}
+    return {"metadata": metadata, "lastTimestamp": ago(last or age), **said}
 
 
 def test_a_pod_on_a_dead_machine_is_named_and_left_alone():
@@ -191,7 +192,9 @@ def test_only_a_peer_that_shares_the_verdict_may_take_long_to_end(said, is_stopp
 @pytest.mark.parametrize(
     ("pods", "events", "is_stopped"),
     [
-        ([waiting(0)], [event("FailedMount", 900)], True),
+        ([waiting(0)], [event("FailedMount", 900, last=100)], True),
+        ([waiting(0)], [event("FailedMount", 300)], False),  # once, and then a long pull
+        ([waiting(0)], [event("FailedMount", 900, last=600)], False),
         ([waiting(0)], [event("FailedMount", 900), event("Pulling", 899, "Normal")], False),
         ([waiting(0, "ImagePullBackOff")], [event("Failed", 200)], True),
         (
@@ -216,6 +219,61 @@ def test_only_lasting_trouble_stops_a_job(pods, events, is_stopped):
     cluster = Cluster([*pods, pod(1)], events=events)
     observe(handle(cluster))
     assert bool(cluster.changes) == is_stopped
+
+
+@pytest.mark.parametrize(("age", "is_stopped"), [(200, False), (2000, True)])
+@pytest.mark.parametrize("queue", [None, "gpus"])
+def test_a_job_that_was_resumed_gets_start_timeout(queue, age, is_stopped):
+    resumed = {"type": "Suspended", "status": "False"}
+    cluster = Cluster([waiting(0), pod(1)], [resumed], [event("FailedMount", age, last=5)])
+    cluster.top["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": queue}
+    cluster.lists["workloads"] = [{"status": {"conditions": [{"type": "Evicted"}]}}]
+    observe(handle(cluster))
+    assert bool(cluster.changes) == is_stopped
+
+
+def test_a_first_admission_is_no_resumption():
+    resumed = {"type": "Suspended", "status": "False"}
+    cluster = Cluster([waiting(0), pod(1)], [resumed], [event("FailedMount", 200, last=5)])
+    cluster.top["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": "gpus"}
+    cluster.lists["workloads"] = [{"status": {"conditions": [{"type": "Admitted"}]}}]
+    observe(handle(cluster))
+    assert cluster.changes
+
+
+@pytest.mark.parametrize(
+    ("said", "is_stopped"),
+    [
+        ("in flavor a, request (9) > maximum capacity (8)", True),
+        ("in flavor a, request (9) > maximum capacity (8), insufficient unused quota in b", False),
+        ('Flavor "a" does not support TopologyAwareScheduling', True),
+        ('topology "t" allows to fit only 3 out of 4 pod(s)', False),
+        ("ClusterQueue all is inactive", False),
+    ],
+)
+def test_a_queue_is_given_up_only_if_no_flavor_can_ever_fit(said, is_stopped):
+    cluster = Cluster([])
+    cluster.top["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": "gpus"}
+    cluster.top["spec"] = {"suspend": True}
+    held = {"type": "QuotaReserved", "status": "False", "reason": "Pending", "message": said}
+    workload = {"metadata": {"creationTimestamp": ago(9000)}, "status": {"conditions": [held]}}
+    cluster.lists["workloads"] = [workload]
+    seen = observe(handle(cluster))
+    assert said in (seen.failure.message if is_stopped else seen.reason)
+
+
+@pytest.mark.parametrize(("last", "shown"), [(59, False), (20, True)])
+def test_a_first_try_at_the_jobs_own_volume_is_not_worth_a_word(last, shown):
+    early = event("FailedMount", 60, last=last, message='failed for volume "trainctl-job"')
+    seen = observe(handle(Cluster([waiting(0), pod(1)], events=[early])))
+    assert ("trainctl-job" in seen.reason) == shown
+
+
+@pytest.mark.parametrize(("age", "state"), [(5, "running"), (9000, "pending")])
+def test_a_job_whose_agents_have_joined_runs_whatever_a_pods_status_says(age, state):
+    job = handle(Cluster([waiting(0), pod(1)]))
+    job.remember({"type": "phase", "phase": "train", "node": 1, "time": NOW - age})
+    assert observe(job).state == state
 
 
 def test_a_job_that_no_controller_takes_up_is_given_up():

@@ -4,38 +4,15 @@ import json
 import os
 import re
 import time
-from pathlib import Path
 
 import pytest
-import yaml
 
 import trainctl
-from k8s.harness import TARGET
+from k8s.harness import await_reason
 from trainctl.testing import eventually
 from trainctl.testing.conformance import FOREVER, READY, assert_nothing_left
 
 pytestmark = pytest.mark.cluster
-
-MANUAL = Path(__file__).resolve().parents[3] / "docs" / "kubernetes.md"
-
-
-def await_reason(run, words):
-    eventually(lambda: words in run.status().reason, f"the reason {words!r}")
-    assert run.status().state == "pending"
-
-
-def queue(name, policy):
-    return {
-        "apiVersion": "kueue.x-k8s.io/v1beta2",
-        "kind": "LocalQueue",
-        "metadata": {"name": name},
-        "spec": {"clusterQueue": "all", "stopPolicy": policy},
-    }
-
-
-def findings(harness, code):
-    report = harness.sandbox.cli("doctor", "-t", TARGET, "--json", code=code).stdout
-    return [f"{f['level']} {f['name']}: {f['detail']}" for f in json.loads(report)["findings"]]
 
 
 def test_waiting_for_a_node_is_no_failure_and_spends_no_time_limit(cluster):
@@ -55,19 +32,6 @@ def test_waiting_for_a_node_is_no_failure_and_spends_no_time_limit(cluster):
         harness.namespace.kubectl("label", "node", node, f"{label}-")
 
 
-@pytest.mark.parametrize("scheduler", ["job", "trainjob", "pytorchjob"])
-def test_a_queued_job_says_so_and_needs_no_client(cluster, scheduler):
-    harness = cluster(scheduler, queue="gpus", stuck_timeout="1s")
-    harness.sandbox.recipe(nodes=2, run=READY)
-    run = harness.launch()
-    await_reason(run, "no LocalQueue")
-    harness.namespace.create(queue("gpus", "Hold"))
-    await_reason(run, "waiting for quota in the queue gpus")
-    harness.namespace.kubectl("apply", "--filename=-", stdin=queue("gpus", "None"))
-    harness.await_files("ready0", "ready1")
-    assert run.wait(200).state == "succeeded"
-
-
 def test_cancelling_a_queued_job_leaves_nothing(cluster):
     harness = cluster("trainjob", queue="gpus", machine="gb200-nvl72")
     harness.sandbox.recipe(nodes=2, run="true")
@@ -82,8 +46,7 @@ def test_cancelling_a_queued_job_leaves_nothing(cluster):
 
 def test_an_exhausted_quota_is_waited_for(cluster):
     harness = cluster(stuck_timeout="1s")
-    harness.namespace.kubectl("create", "quota", "none", "--hard=pods=0")
-    eventually(lambda: harness.namespace.get("quota", "none")["status"], "the quota to count")
+    harness.quota("none", "pods=0")
     harness.sandbox.recipe(run="true")
     await_reason(harness.launch(), "waiting for quota: ")
 
@@ -150,8 +113,7 @@ def test_a_trainjob_whose_jobset_is_refused_shows_the_event(cluster):
 
 def test_a_failed_submission_leaves_nothing(cluster):
     harness = cluster("trainjob")
-    harness.namespace.kubectl("create", "quota", "none", "--hard=secrets=0")
-    eventually(lambda: harness.namespace.get("quota", "none")["status"], "the quota to count")
+    harness.quota("none", "secrets=0")
     harness.sandbox.recipe(run=FOREVER)
     with pytest.raises(trainctl.TrainctlError, match=r"create the Secret.*exceeded quota"):
         harness.launch()
@@ -166,15 +128,12 @@ def test_a_misspelt_field_of_a_patch_is_refused(cluster, scheduler):
 
 
 def test_the_documented_role_is_enough(cluster):
-    role = yaml.safe_load(
-        re.search(r"```yaml\n(apiVersion: rbac.*?)```", MANUAL.read_text(), re.S)[1]
-    )
     harness = cluster("trainjob")
-    harness.act_as(role["rules"])
+    harness.act_as_documented()
     harness.configure(workdir_claim=harness.namespace.claim())
     (harness.sandbox.project / "table.bin").write_bytes(os.urandom(1 << 20))
     harness.sandbox.recipe(nodes=2, run=f"echo up; {READY}; {FOREVER}")
-    assert [line for line in findings(harness, 0) if "permissions" in line] == [
+    assert [line for line in harness.findings(0) if "permissions" in line] == [
         "ok permissions: all that a run needs"
     ]
     run = harness.launch()
@@ -193,13 +152,13 @@ def test_what_is_forbidden_is_named_by_verb_and_resource(cluster):
     words = r"may not create trainingruntimes\.trainer\.kubeflow\.org.*runtime=torch-distributed"
     with pytest.raises(trainctl.TrainctlError, match=words):
         harness.launch()
-    assert any(re.match("error permissions: .*create secrets", f) for f in findings(harness, 1))
+    assert any(re.match("error permissions: .*create secrets", f) for f in harness.findings(1))
 
 
 def test_doctor_passes_a_sound_target_with_no_recipe_and_makes_nothing(cluster, scheduler):
     harness = cluster(scheduler, queue="gpus")
-    harness.namespace.create(queue("gpus", "None"))
-    found = findings(harness, 0)
+    harness.namespace.queue()
+    found = harness.findings(0)
     assert [line for line in found if not line.startswith("ok")] == []
     assert re.fullmatch("ok dry run: .*Secret, ConfigMap, Pod", found[-1])
     assert harness.objects() == []
@@ -210,7 +169,7 @@ def test_doctor_names_each_fault(cluster):
     options = {"queue": "gpus", "workdir_claim": "nfs", "service_account": "nobody"}
     harness = cluster("jobset", keys=keys, resources={"example.com/fpga": 1}, **options)
     harness.sandbox.recipe(nodes=2, secrets=["KEY"], run="true")
-    found = "\n".join(findings(harness, 1))
+    found = "\n".join(harness.findings(1))
     assert "error queue: there is no LocalQueue gpus" in found
     assert "error claims: there is no claim nfs" in found
     assert "error secrets: there is no Secret hf" in found

@@ -80,7 +80,7 @@ class Coordinator:
         """The loss of a member, for which the current attempt gives way to another."""
         self._stop: Fault | None = None
         """The first order from outside to end the run."""
-        self._force = False
+        self._force = self._incomplete = False
         self._verdict: Verdict | None = None
         self.phase = Phase.JOINING
         self.course = Course()
@@ -184,6 +184,7 @@ class Coordinator:
         plan, members = self._plan, self._members
         waiting_since = min(members.vacant.values(), default=now) if self._assignment else 0.0
         if now - waiting_since > plan.start_timeout and (missing := members.missing()):
+            self._incomplete = True
             self._end(_never_joined(missing, plan.start_timeout), now)
         elif self._assignment and plan.time_limit and now > self._allocated + plan.time_limit:
             self._stop = self._stop or stopped(StopWord.TIME_LIMIT, None, plan.signal_number)
@@ -383,6 +384,7 @@ class Coordinator:
             step=step,
             last_output=last_output,
             failures=course.failures,
+            incomplete=self._incomplete,
         )
         self._enter(Phase.DECIDED)
 

@@ -136,6 +136,7 @@ class Participant:
         verdict = verdict_on(cause, spool.attempt, spool.requeues, self._most_requeues)._replace(
             started=past.started, step=step, last_output=last_output, failures=past.failures
         )
+        verdict = verdict._replace(incomplete=not directive.coordinator and not self.report.stop)
         self.directive = directive._replace(
             phase=Phase.DECIDED, barrier=Barrier(Stage.TOLD), cause=cause, verdict=verdict
         )

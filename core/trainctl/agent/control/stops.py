@@ -41,6 +41,10 @@ class Stops:
             return self._written
         return stopped(StopWord.PREEMPTED, self._index, self._plan.signal_number)
 
+    @property
+    def signalled(self) -> bool:
+        return self._signalled
+
     def _on_signal(self, *_: object) -> None:
         self._read()
         self._signalled = True

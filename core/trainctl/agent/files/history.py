@@ -51,7 +51,7 @@ class History:
 
     def past(self, requeues: int, suspended: str | None) -> Past:
         """What the earlier allocations left. The arguments are the agent's flags of those names."""
-        events = self._events()
+        events = _events_in(self._folder.history)
         starts = [(e, e.body) for e in events if isinstance(e.body, AttemptStart)]
         past = Past(
             attempt=requeues,
@@ -61,8 +61,8 @@ class History:
             rehearsed=os.path.exists(self._rehearsed),
         )
         if not starts:
-            noted = _event_in(suspended) if suspended else None
-            return _after_suspension(past, noted) if noted else past
+            noted = _events_in(suspended) if suspended else []
+            return _after_suspension(past, noted[-1]) if noted else past
         event, start = starts[-1]
         ran = None not in (start.hosts or ())  # Else it was still waiting for a node.
         return past._replace(
@@ -75,11 +75,6 @@ class History:
             counted=start.counted if suspended else None,
         )
 
-    def _events(self) -> list[Event]:
-        paths = glob.glob(os.path.join(glob.escape(self._folder.history), "*.events"))
-        events = filter(None, map(_event_in, paths))
-        return sorted(events, key=lambda event: (event.attempt, event.time))
-
     def _first_run_id(self) -> str:
         """Each run keeps a copy, so it outlasts the removal of the first run's artifacts."""
         if known := _read(self._folder.first_run):
@@ -90,10 +85,12 @@ class History:
         return first
 
 
-def _event_in(path: str) -> Event | None:
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        return Event.from_line(file.read())
-    return None
+def _events_in(folder: str) -> list[Event]:
+    events = []
+    for path in glob.glob(os.path.join(glob.escape(folder), "*.events")):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            events.append(Event.from_line(file.read()))
+    return sorted(filter(None, events), key=lambda event: (event.attempt, event.time))
 
 
 def _after_suspension(past: Past, last: Event) -> Past:

@@ -9,6 +9,8 @@ from .failures import CANNOT_RUN, Failure, Fault, Grade
 
 TIME_LIMIT_EXIT = 124
 REQUEUE_EXIT = 143
+SIGNALLED_EXITS = {REQUEUE_EXIT: 175, CANNOT_RUN: 1}
+"""Under `--suspended`, the codes of an agent that had the signal itself, and may be suspended."""
 
 EndState = Literal["succeeded", "failed", "cancelled"]
 
@@ -40,6 +42,8 @@ class Verdict(NamedTuple):
     last_output: float | None = None
     failures: tuple[Failure, ...] = ()
     """Those of earlier attempts, in brief."""
+    incomplete: bool = False
+    """It ended since some member did not join in time, of which the scheduler may know more."""
 
     @property
     def outcome(self) -> Outcome:

@@ -21,6 +21,8 @@ from trainctl_k8s.client.kinds import Json, Kind, dig
 CONNECT_SECONDS = 10
 READ_SECONDS = 40
 _PAUSES = (0.3, 1.5)
+_THROTTLED_SECONDS = 60
+_PAGE = 500
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
 
 
@@ -57,11 +59,27 @@ class Api:
         return None
 
     def listing(self, kind: Kind, *, metadata_only: bool = False, **query: Any) -> Json:
-        headers = {"accept": _METADATA_ONLY} if metadata_only else {}
+        headers = {"accept-encoding": "gzip"} | (
+            {"accept": _METADATA_ONLY} if metadata_only else {}
+        )
         return self._json("list", kind, query=query, headers=headers)
 
     def items(self, kind: Kind, **query: Any) -> list[Json]:
         return list(self.listing(kind, **query)["items"] or ())
+
+    def pages(self, kind: Kind, **query: Any) -> Iterator[Json]:
+        """A listing in parts, all of one version, so that none need be held whole."""
+        page = self.listing(kind, limit=_PAGE, **query)
+        while rest := page["metadata"].get("continue"):
+            yield page
+            page = self.listing(kind, limit=_PAGE, **query, **{"continue": rest})
+        yield page
+
+    def warnings_about(self, kind: Kind, body: Json) -> list[str]:
+        """What admission would warn of, by a dry run."""
+        response = self._send("create", kind, "", body, {"dryRun": "All"}, {}, stream=False)
+        quoted = (text.partition(" - ")[2] for text in response.headers.getlist("warning"))
+        return [text[1:-1].replace('\\"', '"') for text in quoted]
 
     def create(self, kind: Kind, body: Json, *, dry_run: bool = False) -> Json:
         """Names are unique to a run, so one that is taken means that a lost request got through."""
@@ -177,7 +195,7 @@ class Api:
         import urllib3
 
         method = {"create": "POST", "patch": "PATCH", "delete": "DELETE"}.get(verb, "GET")
-        pauses = iter(_PAUSES)
+        pauses, patience = iter(_PAUSES), time.monotonic() + _THROTTLED_SECONDS
         while True:
             connection = self.connection
             try:
@@ -193,6 +211,10 @@ class Api:
                 self._set_clock(response.headers.get("date"))
                 if response.status < 300:
                     return response
+                if (asked := _retry_after(response)) and time.monotonic() + asked < patience:
+                    response.drain_conn()
+                    time.sleep(asked)
+                    continue
                 failure = self.refusal(verb, kind, name, response.status, response.data)
                 stale = response.status in (401, 403)
             except (urllib3.exceptions.HTTPError, OSError) as error:
@@ -217,6 +239,12 @@ class Api:
             f"cannot reach the cluster at {self.connection.server} "
             f"(context {self.connection.context}): {reason}"
         )
+
+
+def _retry_after(response: Any) -> int:
+    """The seconds for which a server that throttles asks to be left alone."""
+    asked = response.headers.get("retry-after", "")
+    return int(asked) if response.status == 429 and asked.isdecimal() else 0
 
 
 def _same_run(found: Json, body: Json) -> bool:

@@ -23,6 +23,8 @@ class Connection:
     namespace: str
     configuration: Any
     pool: Any
+    proxy: Any = None
+    """The proxy's URL as urllib3 parses it, unless the server is reached directly."""
     login_error: str = ""
     """What a failing credential plugin said, which the client would only log."""
 
@@ -66,7 +68,7 @@ def connect(context: str | None) -> Connection:
         configuration.connection_pool_maxsize = 32
         # Release 35 of the client reads this, and then discards it.
         configuration.no_proxy = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-        pool = client.rest.RESTClientObject(configuration).pool_manager
+        pool, proxy = _route(configuration)
     except TrainctlError:
         raise
     except Exception as error:  # a damaged file raises all kinds
@@ -75,7 +77,25 @@ def connect(context: str | None) -> Connection:
         raise UnreachableError(f"cannot use the kubeconfig {path}: {reason}") from None
     finally:
         logging.root.removeHandler(complaints)
-    return Connection(name, namespace, configuration, pool, complaints.text)
+    return Connection(name, namespace, configuration, pool, proxy, complaints.text)
+
+
+def _route(configuration: Any) -> tuple[Any, Any]:
+    """The pool of sockets, and the proxy through which they go."""
+    from kubernetes.client.rest import RESTClientObject
+    from urllib3.util import parse_url
+
+    proxy = parse_url(configuration.proxy or "")
+    if proxy.scheme not in ("socks5", "socks5h"):
+        pool = RESTClientObject(configuration).pool_manager
+        return pool, pool.proxy
+
+    from urllib3.contrib.socks import SOCKSProxyManager
+
+    # As with kubectl, the proxy resolves the server's name, which may be known only behind it.
+    proxy, configuration.proxy = proxy._replace(scheme="socks5h", port=proxy.port or 1080), None
+    settings = RESTClientObject(configuration).pool_manager.connection_pool_kw
+    return SOCKSProxyManager(proxy.url, **settings), proxy
 
 
 def _has_text(file: str) -> bool:

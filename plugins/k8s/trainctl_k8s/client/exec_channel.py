@@ -20,6 +20,7 @@ from trainctl_k8s.client.kinds import POD, dig
 STDIN, STDOUT, STDERR, _STATUS, _RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255
 _CLOSES_STDIN = "v5.channel.k8s.io"
 _LONGEST_CONNECT = CONNECT_SECONDS * 3
+_PING_SECONDS = 5
 _NO_CONTAINER = re.compile(r'container not found|pod does not exist|pods \\?"\S+" not found')
 
 
@@ -44,16 +45,19 @@ class ExecChannel:
         tty: bool = False,
     ) -> None:
         import websocket
+        from python_socks import ProxyError
 
-        self._errors = (websocket.WebSocketException, OSError)
+        self._errors = (websocket.WebSocketException, ProxyError, OSError)
         self._pod = pod
         self.exit_code: int | None = None
         streams = {"stdin": True, "stdout": True, "stderr": not tty, "tty": tty}
         url = api.url(POD, f"{pod}/exec", {"container": container, "command": command, **streams})
-        settings, proxy = api.connection.configuration, api.connection.pool.proxy
+        settings, proxy = api.connection.configuration, api.connection.proxy
         route: dict[str, Any] = {"http_no_proxy": ["*"]}
         if proxy:
             route = {
+                "proxy_type": "socks5h" if proxy.scheme == "socks5h" else "http",
+                "http_proxy_timeout": CONNECT_SECONDS,
                 "http_proxy_host": proxy.host,
                 "http_proxy_port": proxy.port,
                 "http_proxy_auth": tuple(proxy.auth.split(":", 1)) if proxy.auth else None,
@@ -78,6 +82,9 @@ class ExecChannel:
         except self._errors as error:
             raise self._lost(error) from None
         self._socket.settimeout(timeout)
+        self._closed = threading.Event()
+        if timeout is None:  # Otherwise the answers would pass for signs of the command's life.
+            threading.Thread(target=self._keep_open, daemon=True).start()
 
     def send(self, data: bytes, stream: int = STDIN) -> None:
         try:
@@ -105,7 +112,14 @@ class ExecChannel:
                 self.exit_code = _exit_code(json.loads(frame[1:]))
 
     def close(self) -> None:
+        self._closed.set()
         self._socket.shutdown()
+
+    def _keep_open(self) -> None:
+        """Proxies and load balancers close a connection that is idle."""
+        with contextlib.suppress(*self._errors):
+            while not self._closed.wait(_PING_SECONDS):
+                self._socket.ping()
 
     def _lost(self, cause: object) -> UnreachableError:
         return UnreachableError(f"lost the connection to the pod {self._pod}: {cause}")

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from datetime import datetime
 from typing import Any
 
 import attrs
 
 Json = dict[str, Any]
+
+_SCALES = {"m": 1e-3, "": 1.0}
+_SCALES |= {prefix: 1000.0 ** (power + 1) for power, prefix in enumerate("kMGTPE")}
+_SCALES |= {f"{prefix}i": 1024.0 ** (power + 1) for power, prefix in enumerate("KMGTPE")}
 
 
 @attrs.frozen
@@ -42,6 +47,7 @@ CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps")
 CLAIM = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
 VOLUME = Kind("v1", "PersistentVolume", "persistentvolumes", namespaced=False)
 NODE = Kind("v1", "Node", "nodes", namespaced=False)
+RESOURCE_QUOTA = Kind("v1", "ResourceQuota", "resourcequotas")
 JOB = Kind("batch/v1", "Job", "jobs")
 JOBSET = Kind("jobset.x-k8s.io/v1alpha2", "JobSet", "jobsets", comes_with="JobSet")
 CLAIM_TEMPLATE = Kind(
@@ -74,6 +80,12 @@ def condition(item: Json | None, *kinds: str, status: str = "True") -> Json | No
 def epoch(stamp: str) -> float:
     """Of one of the API's times, which are in UTC, to the second."""
     return datetime.fromisoformat(stamp[:19] + "+00:00").timestamp()
+
+
+def amount(quantity: object) -> float:
+    """The number that a quantity such as 500m or 64Gi stands for."""
+    match = re.fullmatch(r"([\d.]+(?:[eE]\d+)?)([A-Za-z]*)", str(quantity))
+    return float(match[1]) * _SCALES.get(match[2], 1) if match else 0
 
 
 def pruned(fields: Json) -> Json:

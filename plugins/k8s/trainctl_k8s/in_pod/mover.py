@@ -104,8 +104,11 @@ def add(path: str, text: str) -> None:
 
 
 def share(folder: str) -> None:
-    """Make a folder to which all users of the claim can add."""
-    usual = os.umask(0)
+    """Make a folder to which other users can add, if they can to the one that it is made in."""
+    there = folder
+    while not os.path.isdir(there):
+        there = os.path.dirname(there)
+    usual = os.umask(~os.stat(there).st_mode & 0o022)
     try:
         os.makedirs(folder, exist_ok=True)
     finally:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import glob
+import importlib
 import os
 import sys
 
@@ -43,10 +44,21 @@ def count_start(folder: str, node: str) -> int:
     return count
 
 
+def share_output_root(marks: str, agent: str) -> None:
+    """As the agent would, were the marks not written before it starts."""
+    output_dir, _, rest = marks.rpartition("/artifacts/")
+    root, own = os.path.split(output_dir)
+    if rest.startswith(f"{own}/") and own and not os.path.isdir(root):
+        sys.path.insert(0, agent)
+        with contextlib.suppress(ImportError):  # A manifest for reading has no agent.
+            importlib.import_module("trainctl_agent.files.shared_folders").make_shared_folder(root)
+
+
 def main(folder: str, requeues: str, *agent: str) -> int:
     def argument(flag: str) -> str:
         return agent[agent.index(flag) + 1]
 
+    share_output_root(folder, agent[0])
     starts = count_start(folder, argument("--node"))
     outcome = earlier_outcome(argument("--outcome-file"))
     if outcome and outcome not in ASKS_FOR_REQUEUE:

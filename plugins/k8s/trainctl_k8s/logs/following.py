@@ -1,4 +1,4 @@
-"""The logs of a live job: a thread watches its pods, and one more follows each pod's log."""
+"""The logs of a live job: as the watch shows each pod, a thread follows that pod's log."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from trainctl import Event, TrainctlError, UnreachableError, parse_events
-from trainctl_k8s.client.kinds import POD, dig
+from trainctl_k8s.client.kinds import dig
 from trainctl_k8s.logs.pod_log import STAMP_LENGTH, PodLog, last_lines, note_line, own_line
 from trainctl_k8s.run.agent_events import stamp
 from trainctl_k8s.run.handle import Handle
@@ -16,7 +16,6 @@ from trainctl_k8s.run.pod_state import Pod
 FOLLOW_ALL_UP_TO = 8
 
 _BACKLOG = 8 << 20
-_WATCH_SECONDS = 30
 _MOST_FAILING = 4
 
 
@@ -39,12 +38,12 @@ class FollowedLogs:
         self._read_to_verdict: set[int] = set()
         self._trouble: TrainctlError | None = None
         self._closed = threading.Event()
-        threading.Thread(target=self._watch, daemon=True).start()
+        job.watch.add(self._update)
 
     def poll(self) -> bytes:
         chunk = self._take()
-        if not chunk and (trouble := self._trouble):
-            raise trouble
+        if not chunk and (trouble := self._trouble or self._job.watch.trouble):
+            raise UnreachableError(str(trouble))
         return chunk
 
     def drain(self) -> Iterator[bytes]:
@@ -63,7 +62,9 @@ class FollowedLogs:
             yield copy[1]
 
     def close(self) -> None:
-        self._closed.set()
+        if not self._closed.is_set():
+            self._closed.set()
+            self._job.watch.remove(self._update)
 
     def _take(self) -> bytes:
         with self._lock:
@@ -92,27 +93,7 @@ class FollowedLogs:
                 for pod in list(self._pods.values()):
                     self._update(pod)
 
-    def _watch(self) -> None:
-        while not self._closed.is_set():
-            began = time.monotonic()
-            try:
-                self._watch_once()
-            except (TrainctlError, ValueError) as error:
-                self._trouble = UnreachableError(str(error))
-            self._closed.wait(1 - (time.monotonic() - began))
-
-    def _watch_once(self) -> None:
-        listing = self._job.api.listing(POD, labelSelector=self._job.selector)
-        pods = {pod.name: pod for pod in map(self._job.pod, listing["items"] or ())}
-        for name, pod in {**self._pods, **pods}.items():
-            self._update(pod, gone=name not in pods)
-        self._trouble = None
-        for pod, gone in self._job.changes(listing["metadata"]["resourceVersion"], _WATCH_SECONDS):
-            if self._closed.is_set():
-                return
-            self._update(pod, gone=gone)
-
-    def _update(self, pod: Pod, *, gone: bool = False, start: bool = True) -> None:
+    def _update(self, pod: Pod, gone: bool = False, *, start: bool = True) -> None:
         with self._lock:
             self._pods[pod.name] = pod
             if gone:
@@ -135,7 +116,7 @@ class FollowedLogs:
             began = time.monotonic()
             try:
                 for _ in log.read(follow=True):
-                    pause = 0.2
+                    pause, self._trouble = 0.2, None
                     while log.backlog > _BACKLOG and not self._closed.wait(0.05):
                         pass
                     if self._closed.is_set():

@@ -8,6 +8,7 @@ from trainctl_k8s.manifests import names
 from trainctl_k8s.manifests.merge import merged, plain
 from trainctl_k8s.manifests.options import KubernetesOptions
 from trainctl_k8s.manifests.payload import pod_program
+from trainctl_k8s.manifests.placement import QUEUE_LABEL
 from trainctl_k8s.manifests.pod_patch import patched
 from trainctl_k8s.manifests.pod_template import ISTIO, given_metadata, literal, maps_of
 from trainctl_k8s.manifests.volumes import WORK_VOLUME
@@ -27,7 +28,7 @@ def mount_of(template: Json, path: str) -> Json | None:
 
 def mover_template(plan: Plan, template: Json, path: str) -> Json | None:
     """A pod with the job's identity that sees `path` as the job does, and holds no device."""
-    spec = _mover_spec(template, plan.options.of(KubernetesOptions).mover_image, path)
+    spec = _mover_spec(template, plan.options.of(KubernetesOptions), path)
     return spec and {"metadata": _mover_metadata(plan), "spec": spec}
 
 
@@ -54,10 +55,10 @@ def claim_mover_template(options: KubernetesOptions) -> Json:
         ],
     }
     template = patched({"metadata": {}, "spec": job}, plain(options.pod_patch or {}))
-    metadata = {"labels": ISTIO, "annotations": {**ISTIO, **options.annotations}}
+    metadata = {"labels": _labels(options), "annotations": {**ISTIO, **options.annotations}}
     return {
         "metadata": metadata,
-        "spec": _mover_spec(template, options.mover_image, names.SHARED_DIR),
+        "spec": _mover_spec(template, options, names.SHARED_DIR),
     }
 
 
@@ -74,8 +75,9 @@ def _volume_at(template: Json, path: str) -> Json | None:
     )
 
 
-def _mover_spec(template: Json, image: str | None, path: str) -> Json | None:
-    spec, volume = template["spec"], _volume_at(template, path)
+def _mover_spec(template: Json, options: KubernetesOptions, path: str) -> Json | None:
+    spec, volume, image = template["spec"], _volume_at(template, path), options.mover_image
+    size = dict(options.mover_resources)
     if not volume or "emptyDir" in volume:
         return None
     job = spec["containers"][0]
@@ -91,8 +93,8 @@ def _mover_spec(template: Json, image: str | None, path: str) -> Json | None:
         "image": image or job["image"],
         "imagePullPolicy": job.get("imagePullPolicy"),
         "resources": {
-            "requests": {"cpu": "100m", "memory": "128Mi"},
-            "limits": {"cpu": "2", "memory": "1Gi"},
+            "requests": {"cpu": "100m", "memory": "128Mi", **size},
+            "limits": {"cpu": "1", "memory": "1Gi", **size},
         },
         "securityContext": pruned(security),
         "volumeMounts": [*mounts.values(), {"name": WORK_VOLUME, "mountPath": names.WORK_DIR}],
@@ -113,9 +115,20 @@ def _mover_spec(template: Json, image: str | None, path: str) -> Json | None:
 
 def _mover_metadata(plan: Plan) -> Json:
     labels, annotations = given_metadata(plan, "storage")
-    labels = {**ISTIO, **labels, **names.run_labels(plan)}
+    labels = {**_labels(plan.options.of(KubernetesOptions)), **labels, **names.run_labels(plan)}
     del labels[names.RUN_LABEL]
     return {"labels": labels, "annotations": {**ISTIO, **annotations}}
+
+
+def _labels(options: KubernetesOptions) -> Json:
+    return pruned({**ISTIO, QUEUE_LABEL: options.mover_queue})
+
+
+def unsized(template: Json) -> Json:
+    """The mover with no resources, which a LimitRange then sizes, and any queue has room for."""
+    patch = {"spec": {"containers": [{"name": MOVER_CONTAINER, "resources": None}]}}
+    bare: Json = merged(template, patch)
+    return bare
 
 
 def _near_the_job(spec: Json, *, must: bool) -> Json:
@@ -142,7 +155,10 @@ def _near_the_job(spec: Json, *, must: bool) -> Json:
 def mover_job(template: Json, name: str) -> Json:
     """It ends when no client has used it for a while, and the cluster then deletes it."""
     command = [literal(word) for word in mover_command("wait")]
-    patch = {"spec": {"containers": [{"name": MOVER_CONTAINER, "command": command}]}}
+    patch = {
+        "metadata": {"labels": {QUEUE_LABEL: None}},
+        "spec": {"containers": [{"name": MOVER_CONTAINER, "command": command}]},
+    }
     spec = {
         "backoffLimit": 0,
         "ttlSecondsAfterFinished": 0,

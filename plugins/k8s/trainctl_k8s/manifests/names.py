@@ -6,7 +6,7 @@ import hashlib
 import re
 from collections.abc import Mapping
 
-from trainctl import Plan, UsageError
+from trainctl import Context, Plan, UsageError
 from trainctl_k8s.client.kinds import Json, pruned
 
 RUN_LABEL = "trainctl/run"
@@ -39,8 +39,13 @@ def dns_name(text: str) -> str:
     return _joined(text, hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8])
 
 
-def job_name(plan: Plan) -> str:
-    return _joined(plan.job.name, dns_name(plan.run_id))
+def job_name(ctx: Context) -> str:
+    return _joined(ctx.job.name, dns_name(ctx.run_id))
+
+
+def object_name(ctx: Context, name: str) -> str:
+    """The name in the cluster of the `OwnedObject` that has this `name`."""
+    return f"{job_name(ctx)}-{name}"
 
 
 def _joined(text: str, ending: str) -> str:

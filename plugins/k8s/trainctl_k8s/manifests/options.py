@@ -79,6 +79,12 @@ class KubernetesOptions:
     queue_priority: str | None = option(
         None, help="Kueue's WorkloadPriorityClass.", check=_object_name
     )
+    gang: Literal["volcano", "kai", "coscheduling"] | None = option(
+        None, help="The gang scheduler that is to place all pods or none."
+    )
+    gang_queue: str | None = option(
+        None, help="With `gang`: Volcano's or KAI's Queue; by default its own.", check=_object_name
+    )
     topology_required: str | None = option(
         None,
         help="With `queue`: a node label whose value all nodes must share; `none` for no rule.",
@@ -120,6 +126,12 @@ class KubernetesOptions:
     )
     mover_image: str | None = option(
         None, help="A small image with Python 3.8+ for the data mover; by default the job's."
+    )
+    mover_resources: Mapping[str, str] = option(
+        {}, help="The data mover's resources by name, such as `cpu`: request and limit."
+    )
+    mover_queue: str | None = option(
+        None, help="The LocalQueue for the data mover, where Kueue takes it.", check=_object_name
     )
     keep_finished: Duration | None = option(
         None,

@@ -58,7 +58,10 @@ class Payload:
 
     @property
     def volume_source(self) -> Json:
-        sources = [{"configMap": {"name": name}} for name in self.config_map_names]
+        sources: list[Json] = [{"configMap": {"name": name}} for name in self.config_map_names]
+        if not self._plan.output_lasts:
+            note = suspension_note(names.job_name(self._plan))
+            sources.append({"configMap": {"name": note, "optional": True}})
         return sources[0] if len(sources) == 1 else {"projected": {"sources": sources}}
 
     def config_maps(self, ref: Ref, *, counts_starts: bool, filled: bool) -> list[Json]:
@@ -84,6 +87,11 @@ class Payload:
         if counts_starts:
             text[RESTARTS_KEY] = pod_program(RESTARTS_KEY)
         return maps
+
+
+def suspension_note(job_name: str) -> str:
+    """The ConfigMap in which a client leaves the last event of a suspended job."""
+    return f"{job_name}-suspended"
 
 
 def secret(plan: Plan, values: Mapping[str, str] | None) -> Json:

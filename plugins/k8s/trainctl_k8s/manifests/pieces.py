@@ -7,12 +7,14 @@ expands no `$(NAME)` in it.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 import attrs
 
 from trainctl import Piece
+from trainctl_k8s.client.kinds import Kind
 
 FAMILY = "kubernetes"
 
@@ -171,6 +173,29 @@ class RestartOnFailure(KubernetesPiece):
     A run that has failed for good still ends as failed, and is not run again. Other schedulers
     refuse it.
     """
+
+
+@attrs.frozen
+class OwnedObject(KubernetesPiece):
+    """A further object in the job's namespace, made just after the job and deleted with it.
+
+    It is named `object_name(ctx, name)`, and gets the run's labels. No agent starts before it
+    exists.
+    """
+
+    kind: Kind
+    name: str
+    """What follows the job's name: up to 18 lower-case letters, digits and dashes."""
+    fields: Mapping[str, Any]
+    """All but `apiVersion` and `kind`, such as `{"spec": ...}`. `metadata` is merged."""
+
+    def __attrs_post_init__(self) -> None:
+        if not self.kind.namespaced:
+            raise ValueError(f"a job cannot own a {self.kind.name}, which has no namespace")
+        if not re.fullmatch(r"[-a-z0-9]{0,17}[a-z0-9]", self.name):
+            raise ValueError(
+                f"{self.name!r} must be up to 18 lower-case letters, digits and dashes"
+            )
 
 
 @attrs.frozen

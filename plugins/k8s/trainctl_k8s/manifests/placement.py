@@ -10,6 +10,11 @@ KUEUE = "kueue.x-k8s.io/"
 QUEUE_LABEL = f"{KUEUE}queue-name"
 
 
+def is_queued(plan: Plan) -> bool:
+    """Whether Kueue takes the job: by its option, or since the namespace has a default queue."""
+    return bool(plan.options["queue"] or plan.site.facts.get("default_queue"))
+
+
 def queue_labels(plan: Plan) -> dict[str, str]:
     """For the top object alone: Kueue would take a labelled child for a job of its own."""
     options = plan.options.of(KubernetesOptions)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -14,7 +14,7 @@ from trainctl_k8s.manifests import devices, names, pieces
 from trainctl_k8s.manifests.merge import merged, plain
 from trainctl_k8s.manifests.options import KubernetesOptions
 from trainctl_k8s.manifests.payload import PLAN_KEY, REF_KEY, RESTARTS_KEY, Payload
-from trainctl_k8s.manifests.placement import topology_annotations
+from trainctl_k8s.manifests.placement import is_queued, topology_annotations
 from trainctl_k8s.manifests.pod_patch import patched
 from trainctl_k8s.manifests.volumes import OWN_PREFIX, Storage, storage
 
@@ -34,12 +34,16 @@ class Wiring:
 
     leader: str
     """Node 0's host name."""
+    leader_labels: Mapping[str, str] | None = None
+    """Labels that only node 0's pod has, where its name comes from a Service of all the pods."""
     node_field: str
     """The field of the pod that holds its node's rank."""
     requeue_field: str | None = None
     """The field that counts restarts. Without one, the pods count their own."""
     rejoin: bool = True
     """The controller replaces single pods, so the survivors wait for the new one."""
+    suspends: bool = False
+    """The controller can suspend the job, and knows the exit codes of the agent's `--suspended`."""
 
 
 def pod_template(plan: Plan, wiring: Wiring, payload: Payload) -> Json:
@@ -127,11 +131,16 @@ def _command(plan: Plan, wiring: Wiring, blobs_dir: str) -> list[str]:
     ]
     if plan.options["workdir_claim"]:
         agent += ["--index", names.RUN_INDEX]
+    # Where no controller counts losses, the eviction of every pod looks just like a suspension.
+    can_tell = wiring.requeue_field or is_queued(plan) or not plan.output_lasts
+    if wiring.suspends and can_tell:
+        agent += ["--suspended", names.JOB_DIR]
     if wiring.requeue_field:
         agent += ["--requeue", "$(TRAINCTL_REQUEUE)"]
     else:
         agent += ["--outcome-file", names.OUTCOME_FILE]
-        home = artifacts_dir(plan) if plan.output_lasts else names.WORK_DIR
+        counts_pods = plan.output_lasts and not (wiring.suspends and is_queued(plan))
+        home = artifacts_dir(plan) if counts_pods else names.WORK_DIR
         marks = literal(f"{home}/starts")
         agent = [f"{names.JOB_DIR}/{RESTARTS_KEY}", marks, str(plan.job.requeues), *agent]
     # Through bash, an image without Python exits 127, which no controller takes for a lost pod.

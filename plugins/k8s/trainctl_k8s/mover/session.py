@@ -6,17 +6,19 @@ import contextlib
 import json
 import logging
 import os
-import posixpath
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from trainctl import Blob, Progress, TrainctlError, UnreachableError
 from trainctl_k8s.client.api import Api
-from trainctl_k8s.client.kinds import JOB, POD, Json, epoch
-from trainctl_k8s.manifests.mover_job import MOVER_CONTAINER, mover_command, mover_job
+from trainctl_k8s.client.kinds import JOB, POD, Json, dig, epoch
+from trainctl_k8s.manifests.mover_job import MOVER_CONTAINER, mover_command, mover_job, unsized
+from trainctl_k8s.run import kueue
+from trainctl_k8s.run.cluster_events import events_of, latest_warnings
 from trainctl_k8s.run.pod_state import Pod
-from trainctl_k8s.run.waiting import Wait, events_of, latest_warnings, pod_wait
+from trainctl_k8s.run.waiting import Wait, pod_wait
 
 if TYPE_CHECKING:
     from trainctl_k8s.client.exec_channel import ExecChannel
@@ -29,10 +31,19 @@ _PULL_SECONDS = 1800
 _BRIEF_SECONDS = 20
 _SILENT_SECONDS = 20
 _TRIES = 3
+_FIRST_LOOK_SECONDS = 2
+_TOO_LARGE = re.compile(
+    r"usage per (Container|Pod)|limit to request ratio|in ClusterQueue|quota for \S+ in flavor"
+)
+"""How a LimitRange, and Kueue, object to what a pod asks for."""
 
 
 class MoverStartError(TrainctlError):
     """A data mover that the cluster did not start in time."""
+
+
+class _SizeError(Exception):
+    """The cluster will not give the mover what it asks for."""
 
 
 class Mover:
@@ -56,14 +67,17 @@ class Mover:
         self._api = api
         self._template = template
         self._patience = patience
-        self._name = f"trainctl-mover-{os.urandom(5).hex()}"
+        self._name = ""
         self._pod = ""
         self._channel: ExecChannel | None = None
 
     def __enter__(self) -> Mover:
         try:
-            job = self._api.create(JOB, mover_job(self._template, self._name))
-            self._pod = self._await_pod(job)
+            try:
+                self._start(self._template, may_shrink=True)
+            except _SizeError:
+                self.__exit__()
+                self._start(unsized(self._template), may_shrink=False)
         except BaseException:
             self.__exit__()
             raise
@@ -102,10 +116,12 @@ class Mover:
         data = self._connected(_call, "gather", folder, prefix, suffix, seconds=_BRIEF_SECONDS)[1]
         return [text for text in data.split(b"\0") if text]
 
-    def add(self, path: str, text: str, *, shared: bool = False) -> None:
-        """Write a file unless it exists. To a `shared` folder, other users can add too."""
-        if shared:
-            self._connected(_call, "share", posixpath.dirname(path), seconds=_BRIEF_SECONDS)
+    def share(self, folder: str) -> None:
+        """Make a folder to which other users can add too."""
+        self._connected(_call, "share", folder, seconds=_BRIEF_SECONDS)
+
+    def add(self, path: str, text: str) -> None:
+        """Write a file unless it exists."""
         self._connected(_call, "add", path, text, seconds=_BRIEF_SECONDS)
 
     def _connected(self, exchange: Callable[..., T], *arguments: object, seconds: float = 300) -> T:
@@ -131,29 +147,34 @@ class Mover:
             self._channel.close()
             self._channel = None
 
-    def _await_pod(self, job: Json) -> str:
-        created, pause = epoch(job["metadata"]["creationTimestamp"]), 0.1
+    def _start(self, template: Json, *, may_shrink: bool) -> None:
+        self._name = f"trainctl-mover-{os.urandom(5).hex()}"
+        made = self._api.create(JOB, mover_job(template, self._name))
+        created, pause = epoch(made["metadata"]["creationTimestamp"]), 0.1
         has_spoken = False
         while True:
             items = self._api.items(POD, labelSelector=f"batch.kubernetes.io/job-name={self._name}")
             pod = Pod(items[0], 0, MOVER_CONTAINER) if items else None
             if pod and pod.running:
-                return pod.name
-            if (pod and pod.finished) or not (pod or self._api.get(JOB, self._name)):
+                self._pod = pod.name
+                return
+            job = made if pod else self._api.get(JOB, self._name)
+            if not job or (pod and pod.finished):
                 raise TrainctlError(
                     "the data mover ended before it was used. Its image needs python3; "
                     "the option mover_image chooses one"
                 )
             waited = self._api.now() - created
-            if waited > min(self._patience, 5):
-                wait = self._wait(job, pod)
+            if waited > min(self._patience, _FIRST_LOOK_SECONDS):
+                wait, advice = self._wait(job, pod)
+                if may_shrink and _TOO_LARGE.search(wait.reason):
+                    raise _SizeError
                 pulling = pod and pod.host and wait.stuck_since is None
                 is_hopeless = wait.kind == "image" and not self._awaits_registry
                 if is_hopeless or waited > (self._pull_seconds if pulling else self._patience):
                     raise MoverStartError(
-                        f"the data mover could not start: {wait.reason}. With the option "
-                        "mover_image it can run on any node, and stuck_timeout sets how long it "
-                        "may wait"
+                        f"the data mover could not start: {wait.reason}. {advice}, "
+                        "and stuck_timeout sets how long it may wait"
                     )
                 if waited > _SILENT_SECONDS and not has_spoken:
                     logging.getLogger("trainctl").warning(
@@ -163,11 +184,20 @@ class Mover:
             time.sleep(pause)
             pause = min(pause * 1.2, 2)
 
-    def _wait(self, job: Json, pod: Pod | None) -> Wait:
+    def _wait(self, job: Json, pod: Pod | None) -> tuple[Wait, str]:
+        """What it waits for, and the option that may help."""
+        api = self._api
         if pod:
-            return pod_wait(pod, events_of(self._api, pod.item), "its pod")
-        warnings = latest_warnings(events_of(self._api, job))
-        return Wait(warnings[-1]["message"] if warnings else "its Job was given no pod")
+            wait = pod_wait(pod, events_of(api, pod.item), api.now(), "its pod")
+            return wait, "With the option mover_image it can run on any node"
+        if dig(job, "spec", "suspend"):
+            wait = kueue.suspension(api, job)
+            if not kueue.queue_of(job):
+                wait = Wait("Kueue holds every Job of this namespace")
+            return wait, "The option mover_queue names the queue in which it waits"
+        warnings = latest_warnings(events_of(api, job))
+        wait = Wait(warnings[-1]["message"] if warnings else "its Job was given no pod")
+        return wait, "The option mover_resources sizes it"
 
 
 def _ask(channel: ExecChannel, *request: object) -> None:

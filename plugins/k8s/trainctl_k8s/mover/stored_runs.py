@@ -73,10 +73,14 @@ class StoredRuns:
         text = json.dumps({"format": 1, **json.loads(description)})
         try:
             with self._mover(job, is_needed=False) as mover:
+                root, own = posixpath.split(_output_dir(address))
+                if own == address.run_id:
+                    mover.share(root)
                 mover.add(f"{folder.history}/node0-{int(now * 1000)}.events", line.decode())
                 mover.add(folder.description, text)
                 if address.index:
-                    mover.add(f"{address.index}/{address.run_id}.json", text, shared=True)
+                    mover.share(address.index)
+                    mover.add(f"{address.index}/{address.run_id}.json", text)
         except TrainctlError as error:
             logging.getLogger("trainctl").warning(
                 "the run is cancelled, but that could not be stored in %s: %s", folder.root, error
@@ -120,9 +124,12 @@ class StoredRuns:
             raise
 
 
+def _output_dir(address: Address) -> str:
+    return posixpath.dirname(posixpath.dirname(address.artifacts or ""))
+
+
 def _folder(address: Address) -> RunFolder:
-    output_dir = posixpath.dirname(posixpath.dirname(address.artifacts or ""))
-    return RunFolder(output_dir, address.run_id)
+    return RunFolder(_output_dir(address), address.run_id)
 
 
 def _claim_is_gone(job: Handle) -> bool:

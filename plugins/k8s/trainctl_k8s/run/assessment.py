@@ -6,7 +6,7 @@ import enum
 
 import attrs
 
-from trainctl import Observation
+from trainctl import Event, Observation
 from trainctl_k8s.run.handle import Ending
 
 
@@ -27,3 +27,5 @@ class Assessment:
     halt: Ending | None = None
     """The reason for which a client should end the job, if it cannot go on."""
     missing: Missing = Missing.NOTHING
+    resume_from: Event | None = None
+    """The last event of a suspended job that has no storage, for a client to leave with it."""

@@ -13,6 +13,7 @@ from trainctl_k8s.run.agent_events import last_events
 from trainctl_k8s.run.assessment import Assessment, Missing
 from trainctl_k8s.run.handle import Ending, Handle, final_condition, has_succeeded
 from trainctl_k8s.run.pod_state import Pod
+from trainctl_k8s.run.waiting import LAG_SECONDS, never_placed
 
 _FRESH_SECONDS = 120
 _LIKELIEST_CAUSE = ("oom", "image", "step", "unschedulable", "preempted", "node_lost", "unknown")
@@ -26,7 +27,7 @@ def by_itself(job: Handle, top: Json, pods: list[Pod]) -> Assessment:
         is_whole = job.success and not _was_cut(events)
         return Assessment(seen, missing=Missing.NOTHING if is_whole else Missing.DETAILS)
     events = verdicts(job, pods)
-    failure, missing = cause(pods, events), Missing.NOTHING
+    failure, missing = cause(job, top, pods, events), Missing.NOTHING
     if final and not has_succeeded(top) and not failure and not events:
         failure = _vanished(job, final)
         missing = Missing.DETAILS if failure.kind == "time_limit" else Missing.RESULT
@@ -103,10 +104,13 @@ def verdicts(job: Handle, pods: Sequence[Pod]) -> list[Event]:
                 latest.update((pod.node, event) for event in found)
     since = max((pod.created for pod in pods), default=0)
     seen = {node: v for node, v in list(job.failed_verdicts.items()) if v["time"] >= since}
+    # A pod's time is to the second, so a verdict from just before it can seem to be its own.
+    attempt = max((verdict.get("attempt", 0) for verdict in latest.values()), default=0)
+    seen = {node: v for node, v in seen.items() if v.get("attempt", 0) >= attempt}
     return sorted({**seen, **latest}.values(), key=lambda event: -event["time"])
 
 
-def cause(pods: Sequence[Pod], said: Sequence[Event]) -> Failure | None:
+def cause(job: Handle, top: Json, pods: Sequence[Pod], said: Sequence[Event]) -> Failure | None:
     """`said` are the verdicts, some of which may be from pods that have gone."""
     agreed = any(verdict.get("agreed") for verdict in said)
     causes = [
@@ -114,6 +118,9 @@ def cause(pods: Sequence[Pod], said: Sequence[Event]) -> Failure | None:
         for pod in pods
         if (failure := pod.failure()) and not (agreed and yields_to_agreement(failure))
     ]
+    if gave_up := [verdict["time"] for verdict in said if verdict.get("incomplete")]:
+        since = min(gave_up) - job.address.start_timeout - LAG_SECONDS
+        causes += filter(None, [never_placed(job, top, since)])
     return min(causes, key=lambda one: _LIKELIEST_CAUSE.index(one.kind), default=None)
 
 

@@ -5,19 +5,21 @@ from __future__ import annotations
 import contextlib
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import attrs
 
 from trainctl import Event, Failure, TrainctlError
 from trainctl_k8s.client.api import Api, ApiError
-from trainctl_k8s.client.kinds import EVENT, POD, Json, Kind, condition, dig, pruned
+from trainctl_k8s.client.kinds import EVENT, Json, Kind, condition, dig, pruned
 from trainctl_k8s.manifests import names
 from trainctl_k8s.run.address import Address, run_annotation_on
-from trainctl_k8s.run.pod_state import Pod, newest
+from trainctl_k8s.run.pod_state import Pod, essentials, newest
+from trainctl_k8s.run.pod_watch import PodWatch
 
 _FAILURES = ("Failed", "FailureTarget")
 _SUCCESSES = ("Complete", "Completed", "Succeeded")
+_BEFORE_JOINING = (None, "unpack", "join")
 
 
 @attrs.frozen(kw_only=True)
@@ -72,7 +74,7 @@ class Handle:
         self.api = api
         self.controller = controller
         self.address = address
-        self.selector = controller.pod_selector.format(address.name)
+        self.watch = PodWatch(api, controller.pod_selector.format(address.name), self.pod)
         self.ending: Ending | None = None
         self.failed_verdicts: dict[int, Event] = {}
         self.success: Event | None = None
@@ -81,14 +83,22 @@ class Handle:
         """Those of lasting storage, once the job has ended and they have been read."""
         self.crashes: dict[int, dict[str, Failure]] = {}
         self.recent_events: tuple[float, Sequence[Event]] = (float("-inf"), ())
-        self._listed: tuple[str, set[str]] = ("", set())
+        self.trained: Event | None = None
+        """The latest that shows an attempt's workers to have run."""
+        self.joined = 0.0
+        """When an agent last did what it does only once all nodes have joined."""
+        self.noted = -1
+        """The attempt after which this client has told a suspended job to go on."""
 
     def top(self) -> Json | None:
         return self.api.get(self.controller.kind, self.address.name)
 
+    def is_suspended(self, top: Json | None) -> bool:
+        return bool(dig(top, *self.controller.policy, "suspend"))
+
     def pod(self, item: Json) -> Pod:
         node = int(item["metadata"]["labels"].get(self.controller.node_label, 0))
-        pod = Pod(item, node, self.controller.container)
+        pod = Pod(essentials(item), node, self.controller.container)
         if pod.created >= self.last_pods.get(node, pod).created:
             self.last_pods[node] = pod
         if verdict := pod.verdict:
@@ -99,30 +109,13 @@ class Handle:
 
     def pods(self) -> list[Pod]:
         """Oldest first."""
-        listing = self.api.listing(POD, labelSelector=self.selector)
-        items = sorted(listing["items"] or (), key=lambda i: i["metadata"]["creationTimestamp"])
-        if not self.controller.counts_losses:
-            self._notice_replaced(listing["metadata"]["resourceVersion"], items)
-        return [self.pod(item) for item in items]
-
-    def changes(self, since: str, seconds: int) -> Iterator[tuple[Pod, bool]]:
-        """Each state of a pod after that version of the list, and whether it is the pod's last."""
-        query = {"labelSelector": self.selector, "resourceVersion": since}
-        for batch in self.api.lines("watch", POD, watch=True, timeoutSeconds=seconds, **query):
-            for change in map(json.loads, batch):
-                if change["type"] == "ERROR":  # the server no longer has that version
-                    return
-                yield self.pod(change["object"]), change["type"] == "DELETED"
-
-    def _notice_replaced(self, version: str, items: list[Json]) -> None:
-        """A failed pod is deleted at once, so that only a watch can show it."""
-        uids = {item["metadata"]["uid"] for item in items}
-        (since, before), self._listed = self._listed, (version, uids)
-        if before - uids:
-            with contextlib.suppress(TrainctlError, ValueError):
-                list(self.changes(since, 1))
+        return self.watch.listed()
 
     def remember(self, event: Event) -> None:
+        if event.get("phase") == "train" or "rank" in event:
+            self.trained = max(self.trained or event, event, key=lambda each: each["time"])
+        if event.get("phase") not in _BEFORE_JOINING or event.get("agreed"):
+            self.joined = max(self.joined, event["time"])
         if event["type"] != "verdict":
             return
         if event["state"] != "succeeded":

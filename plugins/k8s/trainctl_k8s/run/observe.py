@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import attrs
 
 from trainctl import Event, Observation, TrainctlError
-from trainctl_k8s.client.kinds import Json, dig, epoch
-from trainctl_k8s.run import ended, waiting
+from trainctl_k8s.client.kinds import Json, condition, dig, epoch
+from trainctl_k8s.run import ended, kueue, waiting
 from trainctl_k8s.run.agent_events import last_events
 from trainctl_k8s.run.assessment import Assessment
 from trainctl_k8s.run.handle import Ending, Handle, final_condition
@@ -23,10 +23,14 @@ _STOPPING = Observation(state="running", reason="stopping")
 
 def assess(job: Handle) -> Assessment:
     # In this order, or the verdicts of a job that has just ended could be missed.
-    top = job.top()
-    pods = job.pods()
-    found = _assess(job, top, pods)
-    seen = attrs.evolve(found.seen, job_id=job.address.name, needs_tending=bool(found.halt))
+    top, pods = job.top(), job.watch.watched()
+    found = None if pods is None else _assess(job, top, pods)
+    # A watch lags, so nothing final rests on it.
+    if pods is None or not found or found.halt or found.seen.state == "ended":
+        pods = job.pods()
+        found = _assess(job, top, pods)
+    needs_tending = bool(found.halt or found.resume_from)
+    seen = attrs.evolve(found.seen, job_id=job.address.name, needs_tending=needs_tending)
     if seen.state != "ended":
         seen = attrs.evolve(seen, hosts=job.hosts(newest(pods)))
     return attrs.evolve(found, seen=seen)
@@ -53,19 +57,51 @@ def _assess(job: Handle, top: Json | None, pods: list[Pod]) -> Assessment:
     if final or all_succeeded:
         return ended.by_itself(job, top, current)
 
-    if wait := waiting.suspension(job, top):
-        return Assessment(Observation(state="pending", reason=wait.reason))
-    if ending := _dead_end(job, current, now):
+    if job.is_suspended(top):
+        events = _recent_events(job, current)
+        found = _pending(job, top, pods, kueue.suspension(job.api, top), events)
+        return attrs.evolve(found, resume_from=None if job.address.mover else _unnoted(job))
+    if ending := _dead_end(job, top, current, now):
         return _hopeless(ending, "it has ended, but some pods have not")
-    if not (wait := _wait(job, top, pods, current, now)):
-        return Assessment(Observation(state="running", events=_recent_events(job, current[0])))
-    patience, has_run = job.address.stuck_timeout, were_replaced(pods)
-    if has_run:  # so the trouble is likelier to pass
-        patience = max(patience, job.address.start_timeout)
-    if wait.stuck_since is not None and now - wait.stuck_since >= patience:
+    wait, events = _wait(job, top, pods, current, now), _recent_events(job, current)
+    # A pod's status may lag behind its agent's first lines.
+    if not wait or (wait.is_routine and _have_joined(job, current)):
+        return Assessment(Observation(state="running", events=events))
+    return _pending(job, top, pods, wait, events if were_replaced(pods) else ())
+
+
+def _pending(
+    job: Handle, top: Json, pods: list[Pod], wait: waiting.Wait, events: Sequence[Event]
+) -> Assessment:
+    stuck_for = 0 if wait.stuck_since is None else job.api.now() - wait.stuck_since
+    if stuck_for >= job.address.stuck_timeout and (
+        wait.final or stuck_for >= job.address.start_timeout or not _has_run(job, top, pods)
+    ):
         return _hopeless(Ending(failure=wait.failure()), wait.reason)
-    events = _recent_events(job, current[0]) if has_run else ()
     return Assessment(Observation(state="pending", reason=wait.reason, events=events))
+
+
+def _has_run(job: Handle, top: Json, pods: list[Pod]) -> bool:
+    """Its trouble is then likelier to pass, and there is more to lose."""
+    if job.joined or were_replaced(pods) or condition(top, "Restarting"):
+        return True
+    statuses = [item.get("status") or {} for item in job.lineage(top)[0]]
+    if any(status.get("failed") or status.get("restarts") for status in statuses):
+        return True
+    return kueue.was_resumed(job.api, top)
+
+
+def _have_joined(job: Handle, current: list[Pod]) -> bool:
+    is_whole = len(current) == job.address.nodes and all(pod.host for pod in current)
+    return is_whole and job.joined > max(pod.created for pod in current) + 1
+
+
+def _unnoted(job: Handle) -> Event | None:
+    """An event of the last attempt that ran. A node that was stopped late may be at the next."""
+    verdicts = (pod.verdict for pod in list(job.last_pods.values()))
+    first = min(filter(None, verdicts), key=lambda event: event.get("attempt", 0), default=None)
+    news = (each for each in (job.trained, first) if each and each.get("attempt", 0) > job.noted)
+    return max(news, key=lambda event: event.get("attempt", 0), default=None)
 
 
 def _hopeless(ending: Ending, reason: str) -> Assessment:
@@ -84,19 +120,19 @@ def _wait(
                 f"or run `kubectl delete pod --force -n {job.api.namespace} {pod.name}`"
             )
     starting = [pod for pod in current if pod.phase == "Pending" and not pod.deleted]
-    if len(current) < job.address.nodes and not any(pod.exit for pod in current):
+    if len(current) < job.address.nodes and not any(pod.ended_for_good for pod in current):
         wait = waiting.missing_pods(job, top, pods)
-        if not starting or not wait.is_routine:
+        if not wait.is_routine or not (starting or any(pod.exit for pod in current)):
             return wait
     if starting:
-        return waiting.worst_pod(job, starting)
+        return waiting.worst_pod(job, starting, now)
     for pod in current:
         if not pod.running and not pod.ended_for_good:
-            return waiting.Wait(f"waiting for node {pod.node} to be replaced")
+            return waiting.replacement(job, top, pods, pod)
     return None
 
 
-def _dead_end(job: Handle, current: list[Pod], now: float) -> Ending | None:
+def _dead_end(job: Handle, top: Json, current: list[Pod], now: float) -> Ending | None:
     """The controller would restart a run that has failed for good, or wait for its stragglers."""
     for pod in (pod for pod in current if pod.ended_for_good):
         since = epoch(dig(pod.exit, "finishedAt") or pod.item["metadata"]["creationTimestamp"])
@@ -109,17 +145,22 @@ def _dead_end(job: Handle, current: list[Pod], now: float) -> Ending | None:
         patience = job.address.start_timeout if finishing else _STRAGGLER_SECONDS
         if retried or now - since > patience:
             said = ended.verdicts(job, current)
-            return Ending(failure=ended.cause(current, said), events=said[:4])
+            return Ending(failure=ended.cause(job, top, current, said), events=said[:4])
     for crashes in list(job.crashes.values()):
         if len(crashes) > job.address.requeues and not job.controller.counts_losses:
             return Ending(failure=list(crashes.values())[-1])
     return None
 
 
-def _recent_events(job: Handle, pod: Pod) -> Sequence[Event]:
+def _recent_events(job: Handle, current: list[Pod]) -> Sequence[Event]:
+    """Those at the end of the first running node's log."""
     read, events = job.recent_events
-    if time.monotonic() - read > _EVENTS_SECONDS and pod.running:
+    pod = next((pod for pod in current if pod.running), None)
+    is_starting = any(each.phase == "Pending" for each in current)
+    if pod and (is_starting or time.monotonic() - read > _EVENTS_SECONDS):
         with contextlib.suppress(TrainctlError):
             events = last_events(job.api, pod, 1000) or events
         job.recent_events = time.monotonic(), events
+        for event in events:
+            job.remember(event)
     return events

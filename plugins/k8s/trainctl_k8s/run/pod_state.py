@@ -9,12 +9,38 @@ from trainctl_k8s.client.kinds import Json, condition, dig, epoch
 
 LOST_CODES = (137, 143, 255)
 """An agent that was killed, one that asks to be requeued, and a container whose node rebooted."""
+TOLD_TO_STOP = 175
+"""An agent that asks to be requeued after a TERM of its own, which may be a suspension's."""
 NOT_STARTED = 128
 FAILURE_COUNT = "batch.kubernetes.io/job-index-failure-count"
 
 _SILENT_KUBELET_SECONDS = 60
 _FIRST_PODS_SECONDS = 60
 _NODE_LOST = ("DeletionByTaintManager", "DeletionByPodGC")
+_SPEC_READ = (
+    "nodeName",
+    "schedulerName",
+    "restartPolicy",
+    "terminationGracePeriodSeconds",
+    "schedulingGates",
+)
+
+
+def essentials(item: Json) -> Json:
+    """A pod with only what is read here, since a client may hold thousands."""
+    spec = {key: item["spec"][key] for key in _SPEC_READ if key in item["spec"]}
+    spec["initContainers"] = [
+        {"name": each["name"], "restartPolicy": each.get("restartPolicy")}
+        for each in item["spec"].get("initContainers", ())
+    ]
+    status = dict(item.get("status", {}))
+    for field in ("initContainerStatuses", "containerStatuses"):
+        status[field] = [
+            {key: value for key, value in each.items() if key != "volumeMounts"}
+            for each in status.get(field, ())
+        ]
+    metadata = {key: value for key, value in item["metadata"].items() if key != "managedFields"}
+    return {"metadata": metadata, "spec": spec, "status": status}
 
 
 @attrs.frozen
@@ -92,7 +118,7 @@ class Pod:
     def ended_for_good(self) -> bool:
         """Its agent will not run again, so the job cannot go on."""
         code = dig(self.exit, "exitCode")
-        return code is not None and code not in LOST_CODES and not self.deleted
+        return code is not None and code not in (*LOST_CODES, TOLD_TO_STOP) and not self.deleted
 
     def abandoned(self, now: float) -> bool:
         """Its grace is long over, and no kubelet has said that it ended."""
@@ -151,7 +177,7 @@ class Pod:
                 evidence=said,
                 advice="The image needs bash and python3 (3.8 or later) on its PATH.",
             )
-        if code in LOST_CODES or (code == 125 and said):
+        if code in (*LOST_CODES, TOLD_TO_STOP) or (code == 125 and said):
             message = f"node {self.node} was lost: its agent ended with {code}"
             return self._failure(kind="node_lost", message=message, evidence=said)
         message = f"the agent of node {self.node} exited with {code} and left no result"

@@ -1,31 +1,35 @@
-"""Why a job is not running, and whether waiting can mend it."""
+"""Why a job's pods are not running, and whether waiting can mend it."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from typing import Literal
 
 import attrs
 
 from trainctl import Failure
-from trainctl_k8s.client.api import Api, ApiError
-from trainctl_k8s.client.kinds import EVENT, Json, Kind, condition, dig, epoch
-from trainctl_k8s.manifests.placement import QUEUE_LABEL
+from trainctl_k8s.client.kinds import Json, condition, dig, epoch
 from trainctl_k8s.manifests.volumes import OWN_PREFIX
+from trainctl_k8s.run.cluster_events import (
+    events_of,
+    events_where,
+    first_seen,
+    last_seen,
+    latest_warnings,
+)
 from trainctl_k8s.run.handle import Handle
 from trainctl_k8s.run.pod_state import Pod
 
-QUEUES = [
-    Kind(f"kueue.x-k8s.io/{version}", "LocalQueue", "localqueues", comes_with="Kueue")
-    for version in ("v1beta2", "v1beta1")
-]
+LAG_SECONDS = 60
+"""What a controller may take to notice something, or an object to follow the job that needs it."""
 
-_LAG_SECONDS = 60
+_LONGEST_BACKOFF = 600
+# A kubelet repeats an Event at least every five minutes while its cause lasts.
+_RECURS_SECONDS = 400
 _PULL_FAILS = ("ErrImagePull", "ImagePullBackOff", "ImageInspectError", "RegistryUnavailable")
 _NO_SUCH_IMAGE = ("InvalidImageName", "ErrImageNeverPull")
 _CANNOT_START = ("CreateContainerConfigError", "CreateContainerError", "CrashLoopBackOff")
-_NO_MOUNT = ("FailedMount", "FailedAttachVolume")
+_CANNOT_SET_UP = ("FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox")
 _REFUSALS = (
     "FailedCreate",
     "FailedCreatePod",
@@ -38,6 +42,7 @@ _ADVICE = {
     "image": "Check the image's name and tag, and the option image_pull_secrets.",
     "unschedulable": "`trainctl doctor` checks the target. To wait longer, raise stuck_timeout.",
 }
+_ALL_OR_NONE = "With the option `queue` or `gang`, a job starts only when all its pods can."
 
 
 @attrs.frozen
@@ -51,62 +56,100 @@ class Wait:
     pod: Pod | None = None
     is_routine: bool = False
     """Any start goes through it, so another reason says more."""
+    final: Failure | None = None
+    """The failure, where someone has decided that the job is not to run, and it will not pass."""
 
     def failure(self) -> Failure:
         message = f"the job could not start: {self.reason}"
         node, host = (self.pod.node, self.pod.host) if self.pod else (None, None)
         advice = _ADVICE[self.kind]
-        return Failure(kind=self.kind, message=message, node=node, host=host, advice=advice)
-
-
-def suspension(job: Handle, top: Json) -> Wait | None:
-    if not dig(top, *job.controller.policy, "suspend"):
-        return None
-    if not (queue := dig(top, "metadata", "labels", QUEUE_LABEL)):
-        return Wait(f"the {top['kind']} is suspended")
-    with contextlib.suppress(ApiError):
-        kind = next((kind for kind in QUEUES if job.api.get(kind, queue)), None)
-        if not kind:
-            return Wait(f"waiting for the queue {queue}, which is no LocalQueue of the namespace")
-        workloads = attrs.evolve(kind, name="Workload", plural="workloads")
-        own = f"kueue.x-k8s.io/job-uid={top['metadata']['uid']}"
-        for workload in job.api.items(workloads, labelSelector=own):
-            if held := condition(workload, "QuotaReserved", "Admitted", status="False"):
-                return Wait(f"waiting for quota in the queue {queue}: {held.get('message')}")
-    return Wait(f"waiting for quota in the queue {queue}")
+        own = Failure(kind=self.kind, message=message, node=node, host=host, advice=advice)
+        return self.final or own
 
 
 def missing_pods(job: Handle, top: Json, pods: Sequence[Pod]) -> Wait:
     """The last object that exists failed to make the next, and its events say why."""
     lineage, whole = job.lineage(top)
-    maker = lineage[-1]
     conditions = dig(top, "status", "conditions") or ()
-    resumed = max((c.get("lastTransitionTime") or "" for c in conditions), default="")[:19]
+    changes = [epoch(when) for each in conditions if (when := each.get("lastTransitionTime"))]
     # A large job's events are throttled, so a pod may be the only sign that a refusal has passed.
-    progress = max([resumed, *(pod.item["metadata"]["creationTimestamp"][:19] for pod in pods)])
+    progress = max([0, *changes, *(pod.created for pod in pods)])
     refusals = [
         event
-        for event in latest_warnings(events_of(job.api, maker))
-        if event.get("reason") in _REFUSALS and _last_seen(event) >= progress
+        for event in latest_warnings(events_of(job.api, lineage[-1]))
+        if event.get("reason") in _REFUSALS and last_seen(event) >= progress
     ]
     if refusals:
         text = refusals[-1].get("message", "")
         if "exceeded quota" in text:
             return Wait(f"waiting for quota: {text}")
-        since = max(epoch(_first_seen(refusals[0])), epoch(progress) if progress else 0)
-        return Wait(f"refused by the cluster: {text}", since)
+        return Wait(f"refused by the cluster: {text}", max(first_seen(refusals[0]), progress))
     if whole and len(lineage) == 1 and not top.get("status") and not pods:
         reason = f"no controller has taken up the {top['kind']} yet"
-        return Wait(reason, epoch(top["metadata"]["creationTimestamp"]) + _LAG_SECONDS)
+        return Wait(reason, epoch(top["metadata"]["creationTimestamp"]) + LAG_SECONDS)
     return Wait("waiting for its pods to be made", is_routine=True)
 
 
-def pod_wait(pod: Pod, events: Sequence[Json], called: str | None = None) -> Wait:
-    item, who, warnings = pod.item, called or f"node {pod.node}", latest_warnings(events)
+def replacement(job: Handle, top: Json, pods: Sequence[Pod], lost: Pod) -> Wait:
+    """For a node whose pod has ended, or is ending, and is to get another."""
+    reason = f"waiting for node {lost.node} to be replaced"
+    if not lost.finished:
+        return Wait(reason)
+    wait = missing_pods(job, top, pods)
+    if not wait.is_routine:
+        return attrs.evolve(wait, reason=f"{reason}; {wait.reason}")
+    ended = dig(lost.exit, "finishedAt")
+    return Wait(reason, epoch(ended) + _LONGEST_BACKOFF if ended else None)
+
+
+def never_placed(job: Handle, top: Json, since: float) -> Failure | None:
+    """What kept a pod from being made, or from a node, while the agents waited for it."""
+    found = [e for e in events_of(job.api, job.lineage(top)[0][-1]) if e.get("reason") in _REFUSALS]
+    found += [
+        event
+        for event in events_where(job.api, "reason=FailedScheduling")
+        if event["involvedObject"]["name"].startswith(f"{job.address.name}-")
+        and "deleting pod" not in event.get("message", "")
+    ]
+    if not (found := sorted((e for e in found if last_seen(e) >= since), key=last_seen)):
+        return None
+    waited = f"{job.address.start_timeout:g}s"
+    message = f"not all pods could start within {waited}: {found[-1].get('message')}"
+    is_refused = found[-1]["reason"] in _REFUSALS and "exceeded quota" not in message
+    advice = "`trainctl doctor` checks the target." if is_refused else _ALL_OR_NONE
+    return Failure(kind="unschedulable", message=message, advice=advice)
+
+
+def pod_wait(pod: Pod, events: Sequence[Json], now: float, called: str | None = None) -> Wait:
+    who = called or f"node {pod.node}"
+    warnings = [event for event in latest_warnings(events) if _still_matters(event, now)]
+    wait = _for_a_container(pod, events, who) or _for_a_node(pod, warnings, who)
+    if wait:
+        return wait
+    if warnings:
+        latest = warnings[-1]
+        # It is stuck for as long as it has been failing, and not since it failed once.
+        since = now - (last_seen(latest) - first_seen(latest)) + LAG_SECONDS * _is_early(latest)
+        is_stuck = latest.get("reason") in _CANNOT_SET_UP
+        return Wait(f"{who}: {latest.get('message', '')}", since if is_stuck else None, pod=pod)
+    for status in dig(pod.item, "status", "initContainerStatuses") or ():
+        if dig(status, "state", "running") is not None and not status.get("ready"):
+            return Wait(f"{who} runs the init container {status['name']}")
+    if pod.host:
+        return Wait("the pods are starting", is_routine=True)
+    if now - pod.created > LAG_SECONDS:
+        return Wait(
+            f"the scheduler {dig(pod.item, 'spec', 'schedulerName')} has said nothing of {who}. "
+            "If it does not run, or lacks the job's queue, the job waits until you cancel it"
+        )
+    return Wait("waiting for the scheduler", is_routine=True)
+
+
+def _for_a_container(pod: Pod, events: Sequence[Json], who: str) -> Wait | None:
     # A pull may fail for the first time after many minutes, so the pod's age says little.
-    failures = [_first_seen(event) for event in events if event.get("reason") == "Failed"]
-    placed = dig(item, "status", "startTime") or item["metadata"]["creationTimestamp"]
-    started = epoch(min(failures, default=placed))
+    failures = [first_seen(event) for event in events if event.get("reason") == "Failed"]
+    placed = dig(pod.item, "status", "startTime")
+    started = min(failures, default=epoch(placed) if placed else pod.created)
     for status in pod.statuses:
         waiting = dig(status, "state", "waiting") or {}
         reason, message = waiting.get("reason"), waiting.get("message", "")
@@ -119,63 +162,39 @@ def pod_wait(pod: Pod, events: Sequence[Json], called: str | None = None) -> Wai
         if reason in _CANNOT_START and not pod.exit:
             text = f"{who} cannot start the container {status['name']}: {message}"
             return Wait(text, started, pod=pod)
-    if unplaced := condition(item, "PodScheduled", status="False"):
-        message = unplaced.get("message", "")
-        if unplaced.get("reason") == "SchedulingGated":
-            gates = ", ".join(gate["name"] for gate in dig(item, "spec", "schedulingGates") or ())
-            said = f": {warnings[-1].get('message')}" if warnings else ""
-            return Wait(f"{who} is held by the scheduling gate {gates}{said}")
-        if "persistentvolumeclaim" in message and "not found" in message:
-            since = epoch(item["metadata"]["creationTimestamp"])
-            return Wait(f"{who} lacks a claim: {message}", since, pod=pod)
-        return Wait(f"{who} is unschedulable: {message}")
-    if warnings:
-        latest = warnings[-1]
-        stuck = latest.get("reason") in (*_NO_MOUNT, "FailedCreatePodSandBox")
-        message = latest.get("message", "")
-        # Our own volumes are made just after the job, so a first try may be too early.
-        since = epoch(_first_seen(latest)) + _LAG_SECONDS * (f'"{OWN_PREFIX}' in message)
-        return Wait(f"{who}: {message}", since if stuck else None, pod=pod)
-    for status in dig(item, "status", "initContainerStatuses") or ():
-        if dig(status, "state", "running") is not None and not status.get("ready"):
-            return Wait(f"{who} runs the init container {status['name']}")
-    if not pod.host:
-        return Wait("waiting for the scheduler", is_routine=True)
-    return Wait("the pods are starting", is_routine=True)
+    return None
 
 
-def worst_pod(job: Handle, pods: Sequence[Pod]) -> Wait:
+def _for_a_node(pod: Pod, warnings: Sequence[Json], who: str) -> Wait | None:
+    if not (unplaced := condition(pod.item, "PodScheduled", status="False")):
+        return None
+    message = unplaced.get("message", "")
+    if unplaced.get("reason") == "SchedulingGated":
+        gates = ", ".join(gate["name"] for gate in dig(pod.item, "spec", "schedulingGates") or ())
+        said = f": {warnings[-1].get('message')}" if warnings else ""
+        return Wait(f"{who} is held by the scheduling gate {gates}{said}")
+    if "persistentvolumeclaim" in message and "not found" in message:
+        return Wait(f"{who} lacks a claim: {message}", pod.created, pod=pod)
+    return Wait(f"{who} is unschedulable: {message}")
+
+
+def _still_matters(warning: Json, now: float) -> bool:
+    if _is_early(warning) and last_seen(warning) - first_seen(warning) < LAG_SECONDS / 4:
+        return False
+    return warning.get("reason") not in _CANNOT_SET_UP or now - last_seen(warning) < _RECURS_SECONDS
+
+
+def _is_early(warning: Json) -> bool:
+    """The job's own volumes are made just after it, and a kubelet's cache of any may lag."""
+    message = warning.get("message", "")
+    return f'"{OWN_PREFIX}' in message or "failed to sync" in message
+
+
+def worst_pod(job: Handle, pods: Sequence[Pod], now: float) -> Wait:
     """Events are read for one pod only, however many wait."""
-    ranked = sorted(pods, key=lambda pod: _urgency(pod_wait(pod, ())))
-    return pod_wait(ranked[0], events_of(job.api, ranked[0].item))
+    worst = min(pods, key=lambda pod: _urgency(pod_wait(pod, (), now)))
+    return pod_wait(worst, events_of(job.api, worst.item), now)
 
 
 def _urgency(wait: Wait) -> tuple[bool, bool]:
     return wait.stuck_since is None, wait.is_routine
-
-
-def events_of(api: Api, item: Json) -> list[Json]:
-    """Oldest first."""
-    try:
-        events = api.items(EVENT, fieldSelector=f"involvedObject.uid={item['metadata']['uid']}")
-    except ApiError:
-        return []
-    # An event's name ends in the time of its first occurrence, to the nanosecond.
-    events.sort(key=lambda event: (_last_seen(event), event["metadata"]["name"].split(".")[-1]))
-    return events
-
-
-def latest_warnings(events: Sequence[Json]) -> Sequence[Json]:
-    """Those since the last sign of progress."""
-    normal = [index for index, event in enumerate(events) if event.get("type") != "Warning"]
-    return events[max(normal, default=-1) + 1 :]
-
-
-def _first_seen(event: Json) -> str:
-    created = event["metadata"]["creationTimestamp"]
-    return str(event.get("firstTimestamp") or event.get("eventTime") or created)
-
-
-def _last_seen(event: Json) -> str:
-    series = dig(event, "series", "lastObservedTime")
-    return str(series or event.get("lastTimestamp") or _first_seen(event))[:19]

@@ -10,6 +10,7 @@ from trainctl_k8s.client.kinds import CLAIM, NODE, VOLUME, Json, dig
 from trainctl_k8s.manifests.options import KubernetesOptions
 from trainctl_k8s.manifests.pieces import NodeAffinity
 from trainctl_k8s.manifests.pod_template import node_selector
+from trainctl_k8s.run import kueue
 
 _PROVISIONER = "volume.kubernetes.io/storage-provisioner"
 
@@ -27,6 +28,8 @@ def discover(api: Api, pieces: Iterable[object], options: KubernetesOptions) -> 
         claims = api.items(CLAIM)
         facts["claims"] = {c["metadata"]["name"]: c["spec"].get("accessModes", []) for c in claims}
         facts["claim_drivers"] = _drivers(api, claims)
+    with contextlib.suppress(ApiError):
+        facts["default_queue"] = not options.queue and bool(kueue.find(api, "default"))
     return facts
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator
 
 from trainctl import Finding, TrainctlError
@@ -16,21 +15,19 @@ from trainctl_k8s.client.kinds import (
     SECRET,
     Json,
     Kind,
+    amount,
     condition,
     dig,
 )
 from trainctl_k8s.manifests.options import KubernetesOptions
 from trainctl_k8s.run.handle import Controller
-from trainctl_k8s.run.waiting import QUEUES
+from trainctl_k8s.submit import admission_checks, queue_checks
 from trainctl_k8s.submit.discovery import label_query
-from trainctl_k8s.submit.submission import NOT_YET_SEEN, Submission
+from trainctl_k8s.submit.submission import Submission
 
 _REVIEW = Kind(
     "authorization.k8s.io/v1", "SelfSubjectAccessReview", "selfsubjectaccessreviews", False
 )
-_SCALES = {"m": 1e-3, "": 1.0}
-_SCALES |= {prefix: 1000.0 ** (power + 1) for power, prefix in enumerate("kMGTPE")}
-_SCALES |= {f"{prefix}i": 1024.0 ** (power + 1) for power, prefix in enumerate("KMGTPE")}
 
 Check = Callable[[Api, Submission], Iterator[Finding]]
 
@@ -46,11 +43,13 @@ def examine(api: Api, controller: Controller, job: Submission) -> Iterator[Findi
     yield from permissions
     checks: dict[str, Check] = {
         "CRDs": _definitions,
-        "queue": _queue,
+        "queue": queue_checks.queue,
         "claims": _claims,
         "secrets": _secrets,
         "nodes": _nodes,
-        "dry run": _dry_run,
+        "quota": admission_checks.quotas,
+        "data mover": admission_checks.mover,
+        "dry run": admission_checks.dry_run,
     }
     for name, check in checks.items():
         try:
@@ -107,20 +106,6 @@ def _definitions(api: Api, job: Submission) -> Iterator[Finding]:
             yield Finding("CRDs", "ok", f"{kind.resource} ({kind.api_version})")
 
 
-def _queue(api: Api, job: Submission) -> Iterator[Finding]:
-    if not (name := job.plan.options["queue"]):
-        return
-    queue = next((found for kind in QUEUES if (found := api.get(kind, name))), None)
-    if not queue:
-        yield Finding("queue", "error", f"there is no LocalQueue {name} in {api.namespace}")
-    elif (policy := dig(queue, "spec", "stopPolicy") or "None") != "None":
-        yield Finding("queue", "warning", f"{name} admits nothing now: its stopPolicy is {policy}")
-    elif inactive := condition(queue, "Active", status="False"):
-        yield Finding("queue", "warning", f"{name} is not active: {inactive.get('message')}")
-    else:
-        yield Finding("queue", "ok", f"{name}, of {dig(queue, 'spec', 'clusterQueue')}")
-
-
 def _claims(api: Api, job: Submission) -> Iterator[Finding]:
     for name in job.claims():
         if not (claim := api.get(CLAIM, name)):
@@ -173,9 +158,9 @@ def _unfit(node: Json, asked: Json, tolerations: list[Json]) -> str | None:
     for taint in dig(node, "spec", "taints") or ():
         if taint["effect"] != "PreferNoSchedule" and not any(_bears(t, taint) for t in tolerations):
             return f"have the taint {taint['key']}"
-    for name, amount in asked.items():
-        if _number(dig(node, "status", "allocatable", name) or 0) < _number(amount):
-            return f"have less than {amount} {name}"
+    for name, wanted in asked.items():
+        if amount(dig(node, "status", "allocatable", name) or 0) < amount(wanted):
+            return f"have less than {wanted} {name}"
     return None
 
 
@@ -186,26 +171,3 @@ def _bears(toleration: Json, taint: Json) -> bool:
         and toleration.get("effect", taint["effect"]) == taint["effect"]
         and (any_value or toleration.get("value", "") == taint.get("value", ""))
     )
-
-
-def _number(quantity: object) -> float:
-    match = re.fullmatch(r"([\d.]+(?:[eE]\d+)?)([A-Za-z]*)", str(quantity))
-    return float(match[1]) * _SCALES.get(match[2], 1) if match else 0
-
-
-def _dry_run(api: Api, job: Submission) -> Iterator[Finding]:
-    # The server checks neither a pod template in a custom resource nor, for a Job, its admission.
-    metadata = {**job.template["metadata"], "name": job.workload.top["metadata"]["name"]}
-    passed = []
-    for kind, body in (*job.shown(), (POD, POD.new(metadata, spec=job.template["spec"]))):
-        try:
-            api.create(kind, body, dry_run=True)
-        except ApiError as error:
-            if "exceeded quota" in error.said:
-                yield Finding("dry run", "warning", f"the job would wait for quota: {error}")
-            elif not (error.forbidden or (NOT_YET_SEEN in error.said and job.workload.before)):
-                yield Finding("dry run", "error", str(error))
-        else:
-            passed.append(kind.name)
-    if passed:
-        yield Finding("dry run", "ok", ", ".join(passed))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import time
 from collections.abc import Mapping
 
@@ -15,10 +16,14 @@ from trainctl_k8s.manifests import names
 from trainctl_k8s.manifests.merge import merged
 from trainctl_k8s.manifests.payload import Payload, secret
 from trainctl_k8s.run.handle import Handle, owner_reference
+from trainctl_k8s.run.kueue import queue_of
 
 Part = tuple[Kind, Json]
 
-NOT_YET_SEEN = "must be created before"
+NOT_YET_SEEN = re.compile(r"must be created before|runtime '\S+' not found")
+"""How Trainer's webhook, and Kueue's, say that their cache lacks an object."""
+
+_MULTIKUEUE = "kueue.x-k8s.io/multikueue"
 
 
 @attrs.frozen(kw_only=True)
@@ -43,6 +48,10 @@ class Submission:
     template: Json
     payload: Payload
     counts_starts: bool
+    policy: tuple[str, ...]
+    """Where the top object keeps `suspend` and `managedBy`."""
+    reader: Json | None
+    """The pod template of the mover that reads the output folder."""
     uploader: Json | None
     """The pod template of the mover that takes the code to `workdir_claim`."""
 
@@ -59,6 +68,16 @@ class Submission:
     def claims(self) -> list[str]:
         volumes = self.template["spec"]["volumes"]
         return [name for v in volumes if (name := dig(v, "persistentVolumeClaim", "claimName"))]
+
+    def elsewhere(self, admitted: Json) -> str | None:
+        """The objection to a job that admission has handed to another cluster."""
+        if dig(admitted, *self.policy, "managedBy") != _MULTIKUEUE:
+            return None
+        return (
+            f"the queue {queue_of(admitted)} is a MultiKueue queue, which copies a job to another "
+            "cluster without its ConfigMap and Secret. Set the options context and queue to one "
+            "of its worker clusters"
+        )
 
     def text(self) -> str:
         import yaml
@@ -96,8 +115,10 @@ class Submission:
         try:
             for kind, body in self.workload.before:
                 api.create(kind, body)
-            owner = owner_reference(self.kind, self._create_top(api))
-            ownership = {"metadata": {"ownerReferences": [owner]}}
+            top = self._create_top(api)
+            if objection := self.elsewhere(top):
+                raise TrainctlError(objection)
+            ownership = {"metadata": {"ownerReferences": [owner_reference(self.kind, top)]}}
             for kind, body in self.workload.before:
                 api.patch(kind, body["metadata"]["name"], ownership)
             # No pod runs before the ConfigMap, which comes last, so by then all has an owner.
@@ -115,7 +136,7 @@ class Submission:
             try:
                 return api.create(self.kind, self.workload.top)
             except ApiError as error:
-                if NOT_YET_SEEN not in error.said:
+                if not NOT_YET_SEEN.search(error.said):
                     raise
             time.sleep(pause)
         return api.create(self.kind, self.workload.top)
