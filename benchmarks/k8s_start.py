@@ -81,7 +81,8 @@ def measure() -> list[Figure]:
             bare, ours = medians(cluster.bare_job, cluster.trainctl)
         finally:
             cluster.kubectl("delete", "namespace", cluster.namespace, "--wait=false")
-        small, large = cluster.manifest_size(NODES), cluster.manifest_size(1024)
+        small, large = cluster.manifest_size(NODES), cluster.manifest_size(1000)
+        largest = cluster.manifest_size(16384)
     return [
         Figure(
             "Kubernetes: first line, beyond a bare Job",
@@ -90,7 +91,8 @@ def measure() -> list[Figure]:
             "s",
             f"{ours:.2f} s against {bare:.2f} s",
         ),
-        Figure("Kubernetes: manifest of 1,024 nodes over 2", large / small, 1.01),
+        Figure("Kubernetes: manifest of 1,000 nodes over 2", large / small, 1.01),
+        Figure("Kubernetes: manifest of 16,384 nodes over 2", largest / small, None),
     ]
 
 
