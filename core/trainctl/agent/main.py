@@ -18,6 +18,7 @@ from .process.guardian import Guardian, block_stop_signals, guard
 from .protocol import failures
 from .protocol.events import Event
 from .protocol.plan import Plan, parse_plan, read_plan_text
+from .protocol.requests import ASK
 from .protocol.verdicts import Verdict, verdict_on
 
 _VERDICT_FILE = 4000
@@ -29,9 +30,7 @@ def main(argv: Sequence[str]) -> int:
     args, rest = parse(argv)
     _undo_locale_coercion()
     if args.command == "exec":
-        from .files.exec_context import context_path, enter
-
-        return enter(context_path(args.work, args.run, args.node), rest)
+        return _exec(args, rest)
     if args.command == "launch":
         from .workers.rehearsal import launch
 
@@ -48,6 +47,19 @@ def main(argv: Sequence[str]) -> int:
     except OSError as error:
         print(f"trainctl: the agent of node {args.node} cannot start: {error}", file=sys.stderr)
         return failures.CANNOT_RUN
+
+
+def _exec(args: RunArguments, command: Sequence[str]) -> int:
+    from .files.exec_context import context_path, enter, load_context
+
+    context = load_context(context_path(args.work, args.run, args.node))
+    if not context:
+        return failures.CANNOT_RUN
+    if len(command) == 2 and command[0] == ASK:
+        from .control.asking import ask
+
+        return ask(context.port, context.token, command[1])
+    return enter(context, command)
 
 
 def _run(

@@ -37,6 +37,7 @@ from .steps.outputs import Outputs
 from .steps.runner import Steps
 from .workers.attempt import Attempt
 from .workers.devices import DeviceMemory
+from .workers.successors import Successors
 
 _FAREWELL = 60.0
 _WITNESSES = 3
@@ -91,6 +92,7 @@ class Life:
             address, ports = "127.0.0.1", [self._server.port]
         link = Link(plan, secrets[TOKEN], self._member, address, ports, processes.wake)
         self._run = Participant(plan, self._member, args.rejoin, link, stops, processes, spool)
+        self._successors = Successors(self._node, spool)
         self._outputs = Outputs(plan, self._workspace.root, scratch, self._storage, spool.note)
         self._steps = Steps(
             self._node, self._run, spool, masker, self._workspace, self._outputs, depot
@@ -112,6 +114,7 @@ class Life:
             )
         except Exception:
             run.complain(failures.crashed(self._member.index, threads.traceback_text()))
+        self._successors.dismiss()
         run.say(run.report._replace(ready=False, turn=None))
         if run.stop and run.report.leaving:
             # Member 0 must have heard, or it would wait out `node_timeout` for this one.
@@ -204,7 +207,7 @@ class Life:
                 self._files.restore_former_folders(attempt)
             self._spool.event(PhaseStart("train"))
             self._save_context()
-            Attempt(self._node, run, self._spool, self._workspace, attempt).run()
+            Attempt(self._node, run, self._spool, self._files, self._successors, attempt).run()
             run.say(run.report._replace(finished=attempt))
 
     def _prepare(self) -> bool:
@@ -296,7 +299,8 @@ class Life:
 
     def _save_context(self) -> None:
         env, cwd = self._node.environment.for_step(), self._workspace.cwd
-        save_context(self._context, cwd, env, self._masker, self._args.secrets, self._plan.secrets)
+        secrets, names, port = self._args.secrets, self._plan.secrets, self._run.link.port
+        save_context(self._context, cwd, env, self._masker, secrets, names, port)
 
     def _environment(self, secrets: dict[str, str]) -> Environment:
         plan, root = self._plan, self._workspace.root

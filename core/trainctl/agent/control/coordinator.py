@@ -116,6 +116,9 @@ class Coordinator:
     def has(self, member: Member) -> bool:
         return self._members.has(member)
 
+    def seated_reports(self) -> dict[int, Report]:
+        return {i: each.report for i, each in self._members.present.items() if i in self._seats}
+
     @property
     def _most_requeues(self) -> int:
         return self._plan.requeues + self.course.suspensions

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from ..protocol.control import StackGroup
 from ..protocol.failures import Failure, Fault, Grade
+from ..protocol.requests import StackGroup
 
 _WAITS_FOR_PEERS = r"distributed|all_?reduce|all_?gather|barrier|backward|synchronize"
 

@@ -33,8 +33,12 @@ class WorkerPorts:
         self._ports = [block + n for n in range(FIRST_WORKER, BLOCK)]
         self._loopback = loopback
 
+    def first_choice(self, attempt: int) -> int:
+        """What `pick` gives, unless another program has that port."""
+        return self._ports[attempt % len(self._ports)]
+
     def pick(self, attempt: int) -> int:
-        first = attempt % len(self._ports)
+        first = self._ports.index(self.first_choice(attempt))
         ports = self._ports[first:] + self._ports[:first]
         return next((port for port in ports if wire.is_free(port, self._loopback)), ports[0])
 

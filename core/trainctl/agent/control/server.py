@@ -17,6 +17,7 @@ from ..protocol.control import Directive, Handshake, Hello, Member, Personal, Re
 from ..protocol.plan import Plan
 from . import wire
 from .coordinator import Coordinator
+from .desk import Desk
 from .ports import REHEARSAL, SPARE, WorkerPorts, candidate_ports
 
 _LONGEST_REPORT = 4 << 20
@@ -74,6 +75,7 @@ class Server:
         self.coordinator = Coordinator(
             plan, digest, own, rejoin, WorkerPorts(self.port, loopback), time.time
         )
+        self._desk = Desk(self.coordinator)
         self._clock = Clock()
         self._selector = selectors.DefaultSelector()
         self._strangers: dict[_Peer, None] = {}
@@ -119,6 +121,7 @@ class Server:
 
     def _tick(self, now: float) -> None:
         self.coordinator.tick(now)
+        self._desk.tick(now)
         for peer in [p for p in self._strangers if now - p.since > _HANDSHAKE_PATIENCE]:
             self._close(peer)
 
@@ -176,6 +179,11 @@ class Server:
             self._strangers.pop(peer, None)
             self._on_transfer(peer.connection, message.transfer)
             return False
+        if message.request:
+            self._strangers.pop(peer, None)
+            now = self._clock.now()
+            self._desk.take(message.request, lambda reply: self._send(peer, wire.line(reply)), now)
+            return False
         return True
 
     def _admit(self, peer: _Peer, line: bytes, now: float) -> bool:
@@ -204,6 +212,8 @@ class Server:
 
     def _publish(self, *also: _Peer) -> None:
         directive, turn = self.coordinator.directive(), self.coordinator.turn()
+        if self._desk.survey:
+            directive = directive._replace(survey=self._desk.survey)
         audience = list(also)
         if directive != self._directive:
             self._directive, self._packed = directive, wire.packed(directive)

@@ -12,6 +12,7 @@ import socket
 
 from ..protocol.codec import decode, encode
 from ..protocol.control import Directive, Handshake, Personal, Transfer
+from ..protocol.requests import Request
 
 LONGEST_HANDSHAKE = 1 << 10
 
@@ -70,7 +71,13 @@ def proves(message: Handshake, token: str, role: str, challenge: str) -> bool:
     return hmac.compare_digest(message.proof.encode(), proof(token, role, challenge).encode())
 
 
-def dial(host: str, port: int, token: str, transfer: Transfer | None = None) -> socket.socket:
+def dial(
+    host: str,
+    port: int,
+    token: str,
+    transfer: Transfer | None = None,
+    request: Request | None = None,
+) -> socket.socket:
     """Connect to this run's coordinator, or raise OSError."""
     connection = socket.create_connection((host, port), timeout=5)
     try:
@@ -82,7 +89,7 @@ def dial(host: str, port: int, token: str, transfer: Transfer | None = None) -> 
         if not proves(answer, token, "coordinator", challenge):
             raise ConnectionError("it belongs to another run")
         ours = proof(token, "member", answer.challenge)
-        connection.sendall(line(Handshake(proof=ours, transfer=transfer)))
+        connection.sendall(line(Handshake(proof=ours, transfer=transfer, request=request)))
     except ValueError:
         connection.close()
         raise ConnectionError("it belongs to another program") from None

@@ -9,11 +9,11 @@ import signal
 import sys
 from typing import Mapping, NamedTuple, Sequence
 
-from ..logs.secrets import Masker, read_secrets
+from ..logs.secrets import TOKEN, Masker, read_secrets
 from ..protocol.codec import Json, decode, encode
 
 
-class _Context(NamedTuple):
+class _Saved(NamedTuple):
     """Where a job's processes run, and with what variables, less the secrets' values."""
 
     cwd: str
@@ -21,6 +21,15 @@ class _Context(NamedTuple):
     secrets: str
     """The path from which those are read."""
     names: tuple[str, ...]
+    port: int
+
+
+class Context(NamedTuple):
+    """What `exec` needs of a running job: its variables, and the way to its coordinator."""
+
+    env: dict[str, str]
+    port: int
+    token: str
 
 
 def context_path(work: str, run_id: str, node: int) -> str:
@@ -34,29 +43,36 @@ def save_context(
     masker: Masker,
     secrets_path: str,
     names: Sequence[str],
+    port: int,
 ) -> None:
     hidden = {name: masker.hide(text) for name, text in env.items() if name not in names}
-    context = _Context(cwd, hidden, secrets_path, tuple(names))
+    context = _Saved(cwd, hidden, secrets_path, tuple(names), port)
     with contextlib.suppress(OSError):
         with open(os.open(path + "~", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
             json.dump(encode(context), file)
         os.replace(path + "~", path)
 
 
-def enter(path: str, command: Sequence[str]) -> int:
+def load_context(path: str) -> Context | None:
+    """Also moves to the job's directory. Where no job runs, it says so and gives None."""
     try:
         with open(path) as file:
-            context = decode(_Context, json.load(file))
-        secrets = read_secrets(context.secrets, context.names)
-        os.chdir(context.cwd)
+            saved = decode(_Saved, json.load(file))
+        secrets = read_secrets(saved.secrets, saved.names)
+        os.chdir(saved.cwd)
     except OSError:
         print(
             "trainctl: the job is not running on this node; see `trainctl status`", file=sys.stderr
         )
-        return 125
+        return None
     masker = Masker(secrets)
-    env = {name: masker.reveal(text) for name, text in context.env.items()}
-    env.update({name: secrets[name] for name in context.names if name in secrets})
+    env = {name: masker.reveal(text) for name, text in saved.env.items()}
+    env.update({name: secrets[name] for name in saved.names if name in secrets})
+    return Context(env, saved.port, secrets.get(TOKEN, ""))
+
+
+def enter(context: Context, command: Sequence[str]) -> int:
+    env = dict(context.env)
     env.update({name: os.environ[name] for name in ("TERM",) if name in os.environ})
     command = command or ["bash"]
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that is inherited.

@@ -118,6 +118,12 @@ def send(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
+def kill_family(root: int) -> None:
+    """Kill a child and all below it, parents first, so that no shell goes on to its next line."""
+    for pid in (root, *(process.pid for process in below(root, descendants([root]), [root]))):
+        send(pid, signal.SIGKILL)
+
+
 def kill_descendants(groups: Container[int] = (), patience: float = 10.0) -> None:
     deadline = time.monotonic() + patience
     # Twice, as a process that changes its parent during one look can be missed.

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from .codec import Json
 from .events import Progress
 from .failures import Failure, Fault
+from .requests import Request, StackGroup
 from .verdicts import Verdict
 
 
@@ -117,18 +118,17 @@ class Past(NamedTuple):
     """That of the last `AttemptStart`, where the scheduler may have suspended the job since."""
 
 
-class StackGroup(NamedTuple):
-    """The ranks of one node whose main threads are in the same place."""
-
-    stack: str
-    ranks: tuple[int, ...]
-    node: int
-
-
 class Stacks(NamedTuple):
     """A member's answer when the coordinator asks where its workers are."""
 
     attempt: int
+    groups: tuple[StackGroup, ...]
+
+
+class Survey(NamedTuple):
+    """A member's answer when a client asks where its workers are."""
+
+    name: str
     groups: tuple[StackGroup, ...]
 
 
@@ -147,6 +147,7 @@ class Report(NamedTuple):
     rehearsed: bool = False
     progress: Progress = NO_PROGRESS
     stacks: Stacks | None = None
+    survey: Survey | None = None
     fault: Fault | None = None
     stop: Fault | None = None
     """What its scheduler has ordered."""
@@ -181,6 +182,8 @@ class Directive(NamedTuple):
     restarted_for: Failure | None = None
     stacks: bool = False
     """Members are to say where their workers are."""
+    survey: str = ""
+    """The like for a client, with the name that the answers are to bear."""
     force: bool = False
     cause: Fault | None = None
     """Why the run is ending, unless it has succeeded."""
@@ -224,3 +227,4 @@ class Handshake(NamedTuple):
     challenge: str = ""
     proof: str = ""
     transfer: Transfer | None = None
+    request: Request | None = None

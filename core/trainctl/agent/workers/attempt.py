@@ -6,7 +6,7 @@ import os
 import signal
 
 from ..control.participant import Participant
-from ..files.workspace import Workspace
+from ..files.node_files import NodeFiles
 from ..logs.spool import Spool
 from ..process import tree
 from ..process.children import Child
@@ -19,6 +19,7 @@ from ..protocol.failures import Fault, Grade
 from ..protocol.plan import Step
 from .group import Workers
 from .stacks import StackSampler, grouped
+from .successors import Successors
 
 _SERVICE_GRACE = 2.0
 
@@ -27,12 +28,18 @@ class Attempt:
     """The workers and services of one attempt on this node, which it watches and stops."""
 
     def __init__(
-        self, node: Node, run: Participant, spool: Spool, workspace: Workspace, number: int
+        self,
+        node: Node,
+        run: Participant,
+        spool: Spool,
+        files: NodeFiles,
+        successors: Successors,
+        number: int,
     ) -> None:
         self._node = node
         self._run = run
         self._spool = spool
-        self._workspace = workspace
+        self._workspace = workspace = files.workspace
         self._number = number
         self._services: dict[str, Child] = {}
         self._ended_services: list[Child] = []

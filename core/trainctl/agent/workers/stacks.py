@@ -8,7 +8,7 @@ import signal
 
 from ..process import tree
 from ..process.children import Processes
-from ..protocol.control import StackGroup
+from ..protocol.requests import StackGroup
 
 # URG is ignored by default, so it harms no process that lacks the handler. faulthandler's is
 # written in C, and answers even while the interpreter is stuck in a collective.
