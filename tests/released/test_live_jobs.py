@@ -63,3 +63,10 @@ def test_it_is_followed_through_a_requeue_to_its_own_failure(release, harness):
     assert (status["state"], status["exit_code"], status["attempts"]) == ("failed", 42, 2)
     assert "bad batch" in status["failure"]["evidence"]
     assert_nothing_left(harness, run_id)
+
+
+@pytest.mark.parametrize("scheduler", EVERYWHERE[:3])
+def test_stacks_says_that_its_agent_is_too_old(release, harness):
+    run_id = submit(release, harness, f"{READY}; sleep 3600")
+    eventually(lambda: harness.sandbox.status(run_id)["state"] == "running", "the job to run")
+    assert "started by an older trainctl" in harness.sandbox.cli("stacks", run_id, code=2).stderr

@@ -16,7 +16,7 @@ from trainctl.errors import TrainctlError, unknown
 
 _SECTIONS = {
     "Start a job": ("init", "plan", "render", "doctor", "run"),
-    "Look after runs": ("ls", "status", "logs", "why", "report", "exec", "cancel"),
+    "Look after runs": ("ls", "status", "logs", "why", "stacks", "report", "exec", "cancel"),
     "Other": ("bake", "clean", "plugins", "schema"),
 }
 _COMMANDS = [name for names in _SECTIONS.values() for name in names]

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import attrs
 
 from trainctl.agent.protocol.events import Event
+from trainctl.agent.protocol.requests import Reply, Request
 from trainctl.errors import TrainctlError, UnreachableError, UsageError
 from trainctl.model.status import Status
 from trainctl.runs.events import typed_events
@@ -120,8 +121,23 @@ class Tracker:
 
     def exec(self, command: Sequence[str], node: int, tty: bool) -> int:
         self._check_node(node)
+        self._require_running("exec")
+        return self._exec(command, node, tty)
+
+    def ask(self, request: Request) -> Reply:
+        """Put a request to the job's coordinator."""
+        from trainctl.runs.asking import ask
+
+        self._require_running(request.name)
+        return ask(self.info.id, request, lambda command: self._exec(command, 0, False))
+
+    def _require_running(self, action: str) -> None:
         if (state := self.look().state) != "running":
-            raise UsageError(f"exec needs a running job; the state of {self.info.id} is {state}")
+            raise UsageError(
+                f"{action} needs a running job; the state of {self.info.id} is {state}"
+            )
+
+    def _exec(self, command: Sequence[str], node: int, tty: bool) -> int:
         sys.stdout.flush()
         with self._ref() as ref:
             return self.scheduler.exec(ref, node, command, tty=tty)

@@ -86,6 +86,15 @@ class Artifacts:
             "Write to $TRAINCTL_OUTPUT_DIR, or list the folder under `persist`."
         )
 
+    def keep_dumps(self, folder: str, attempt: int) -> None:
+        """Move the flight recorder's dumps out of a folder that holds nothing else."""
+        target = os.path.join(self.folder, f"flight-recorder-attempt{attempt}")
+        os.makedirs(target, exist_ok=True)
+        for name in os.listdir(folder):
+            shutil.copyfile(os.path.join(folder, name), os.path.join(target, name))
+        shutil.rmtree(folder)
+        self._spool.say(f"the flight recorder's dumps are in {target}")
+
     def copy_logs(self) -> None:
         if not self._plan.output_lasts:
             return

@@ -201,14 +201,14 @@ def _fronts(processes: list[tree.Process], present: set[int]) -> list[tree.Proce
     fronts = []
     for process in processes:
         if process.parent not in pids or (process.parent in shells and process.pid in present):
-            if _is_shell(process):
+            if is_shell(process):
                 shells.add(process.pid)
             if process.name not in _LOG_FILTERS:
                 fronts.append(process)
     return fronts
 
 
-def _is_shell(process: tree.Process) -> bool:
+def is_shell(process: tree.Process) -> bool:
     try:  # A script that is run by its path takes its own name.
         return os.path.basename(os.readlink(f"/proc/{process.pid}/exe")) in _SHELLS
     except OSError:

@@ -37,6 +37,8 @@ class StackGroup(NamedTuple):
     node: int
     sample: int = 0
     collectives: tuple[Collectives, ...] = ()
+    stopped: bool = False
+    """By a signal."""
 
 
 class Reply(NamedTuple):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import signal
 
 from ..control.participant import Participant
+from ..control.ports import WorkerPorts
 from ..files.node_files import NodeFiles
 from ..logs.spool import Spool
 from ..process import tree
@@ -13,13 +13,15 @@ from ..process.children import Child
 from ..process.node import Node
 from ..process.scripts import bash, write_script
 from ..protocol import failures
-from ..protocol.control import Phase, Stacks
+from ..protocol.control import Phase
 from ..protocol.events import Exit, PhaseStart
 from ..protocol.failures import Fault, Grade
 from ..protocol.plan import Step
 from .group import Workers
-from .stacks import StackSampler, grouped
+from .hook_folder import HookFolder
+from .hooked_child import Launch
 from .successors import Successors
+from .witness import Witness
 
 _SERVICE_GRACE = 2.0
 
@@ -43,23 +45,27 @@ class Attempt:
         self._number = number
         self._services: dict[str, Child] = {}
         self._ended_services: list[Child] = []
-        self._stacks: StackSampler | None = None
-        self._stacks_given = self._was_halted = False
+        self._successors = successors
+        self._hook = HookFolder(node.scratch, node.plan)
+        self._was_halted = False
         self._workers = Workers(node, workspace.cwd, number, run.directive.port, spool.note)
+        self._witness = Witness(node, run, spool, files, self._hook, self._workers, number)
         self._grade: Grade | None = None
         """That of the fault which this node has reported."""
 
     def run(self) -> None:
         node, workers = self._node, self._workers
-        of_steps = node.processes.groups()
+        of_steps = node.processes.groups() - self._successors.groups()
         try:
             if not self._halted():
                 self._start()
                 self._watch()
             if not self._halted() and not self._grade:
-                workers.await_launcher(self._halted)
+                workers.await_launcher(self._halted_after_answering)
         finally:
-            stuck = self._stop(of_steps)
+            stuck = self._stop(of_steps | self._successors.groups())
+            self._successors.hear_out()
+            self._witness.keep_dumps()
         if stuck:
             names = ", ".join(f"{process.name} ({process.pid})" for process in stuck[:5])
             loss = failures.lost(node.index, f"these cannot be killed: {names}")
@@ -75,17 +81,18 @@ class Attempt:
         self._was_halted |= bool(not goes_on or run.stop or run.cut_off)
         return self._was_halted
 
+    def _halted_after_answering(self) -> bool:
+        self._witness.answer(self._halted)
+        return self._halted()
+
     def _start(self) -> None:
         node = self._node
         for service in node.plan.services:
             if service.scope == "node" or node.rank == 0:
                 self._services[service.name] = self._start_service(service)
-        if node.plan.hang_timeout:
-            self._stacks = StackSampler(
-                os.path.join(node.scratch, f"stacks{self._number}"), node.processes
-            )
         self._run.link.progress = self._workers.progress.latest
-        if fault := self._workers.start(self._halted, stacks=self._stacks):
+        successors = self._successors if node.plan.warm_start else None
+        if fault := self._workers.start(self._halted, (), self._hook, successors):
             self._complain(fault)
 
     def _start_service(self, service: Step) -> Child:
@@ -98,8 +105,7 @@ class Attempt:
         workers, processes = self._workers, self._node.processes
         while workers.running:
             processes.wait(lambda: self._halted() or self._has_news())
-            if self._stacks_wanted():
-                self._give_stacks()
+            self._witness.answer(lambda: self._halted() or workers.has_news())
             for name, child in list(self._services.items()):
                 if child.code is not None:
                     self._service_ended(name, child)
@@ -114,8 +120,9 @@ class Attempt:
                 return
 
     def _has_news(self) -> bool:
+        self._tend_successors()
         ended = any(child.code is not None for child in self._services.values())
-        return ended or self._workers.has_news() or self._stacks_wanted()
+        return ended or self._workers.has_news() or self._witness.is_asked()
 
     def _log_exits(self) -> list[tuple[int, Child]]:
         exits = self._workers.exits()
@@ -135,28 +142,24 @@ class Attempt:
         self._spool.event(Exit(child.code, step=name))
         self._spool.note(f"service {name} exited with code {child.code}; the job goes on")
 
-    def _stacks_wanted(self) -> bool:
-        return self._run.directive.stacks and not self._stacks_given
+    def _tend_successors(self) -> None:
+        def forecast() -> list[Launch]:
+            port = WorkerPorts(self._run.link.port, False).first_choice(self._number + 1)
+            return self._workers.forecast(port, self._hook)
 
-    def _give_stacks(self) -> None:
-        node, self._stacks_given = self._node, True
-        assert self._stacks
-        roots = {rank: child.pid for rank, child in self._workers.children.items()}
-        stacks = self._stacks.collect(roots, own_ranks=node.plan.launcher == "none")
-        for rank, (main, everything) in sorted(stacks.items()):
-            self._spool.say(f"the job hangs, and rank {rank} is here:\n{everything or main}")
-        groups = grouped(stacks, node.index, self._workspace.root)
-        self._run.say(self._run.report._replace(stacks=Stacks(self._number, groups)))
+        if self._node.plan.warm_start:
+            progress = self._workers.progress
+            self._successors.tend(lambda: progress.latest().step is not None, forecast)
 
-    def _stop(self, of_steps: set[int]) -> list[tree.Process]:
+    def _stop(self, spare: set[int]) -> list[tree.Process]:
         node, run, workers = self._node, self._run, self._workers
         if workers.running:
             self._spool.event(PhaseStart("stop"))
         services = {child.pid for child in (*self._services.values(), *self._ended_services)}
-        stuck = workers.stop(of_steps | services, run.grace, lambda: run.force)
+        stuck = workers.stop(spare | services, run.grace, lambda: run.force)
         self._log_exits()
         if services:
-            stuck = node.processes.stop(of_steps, signal.SIGTERM, _SERVICE_GRACE, lambda: run.force)
+            stuck = node.processes.stop(spare, signal.SIGTERM, _SERVICE_GRACE, lambda: run.force)
         for child in (*workers.children.values(), *self._services.values()):
             node.processes.pump.flush(child.stream)
         return stuck

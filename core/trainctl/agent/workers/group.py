@@ -15,13 +15,17 @@ from ..process.scripts import bash, write_script
 from ..protocol import failures
 from ..protocol.failures import Fault, Grade
 from ..protocol.plan import Expand
+from .hook_folder import HookFolder
+from .hooked_child import Launch
 from .progress import WorkerProgress
-from .stacks import StackSampler
+from .python_command import objection_to
+from .successors import Successors
 
 if TYPE_CHECKING:
     from .torchrun import Torchrun
 
 _LINGERING = 3.0
+_NOT_TORCHRUNS = ("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS")
 
 
 class Workers:
@@ -36,6 +40,8 @@ class Workers:
         self._port = port
         self._note = note
         self._torchrun: Torchrun | None = None
+        self._from_torchrun: list[dict[str, str]] = []
+        self._wrappers: list[tuple[tuple[int, ...] | None, list[str]]] = []
         self._unseen: dict[int, Child] = {}
         self._oom_kills = oom_kills()
         self.progress = WorkerProgress(node.plan)
@@ -45,12 +51,11 @@ class Workers:
         self,
         halted: Callable[[], object],
         extra: Sequence[str] = (),
-        stacks: StackSampler | None = None,
+        hook: HookFolder | None = None,
+        successors: Successors | None = None,
     ) -> Fault | None:
         """Start them, unless `halted` comes first. Gives the fault if the launcher fails."""
         node, plan = self._node, self._node.plan
-        count = 1 if plan.launcher == "none" else plan.procs_per_node
-        variables = [self._variables(local_rank) for local_rank in range(count)]
         if plan.launcher == "torchrun":
             from .torchrun import Torchrun
 
@@ -64,38 +69,56 @@ class Workers:
             given = torchrun.variables()
             if halted() or not given:
                 return None if halted() else self._launcher_fault(torchrun.child)
-            ours = ("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS")
-            variables = [{**v, **g, **{n: v[n] for n in ours}} for v, g in zip(variables, given)]
-        wrappers = self._wrappers()
-        try:
-            envs = [node.environment.for_worker(ranks) for ranks in variables]
-            commands = [[_word(word, env) for word in plan.command] for env in envs]
-        except UnsetError as error:
-            raise failures.cannot_run(
-                node.index, str(error), "Set it, or write `$$` for `$`."
-            ) from None
-        for local_rank, (env, command) in enumerate(zip(envs, commands)):
+            self._from_torchrun = given
+        self._wrappers = self._usable_wrappers()
+        for local_rank, launch in enumerate(self._launches({}, extra, hook)):
+            if successors:
+                child = successors.start_worker(local_rank, launch)
+            else:
+                child = node.processes.start(launch.words, launch.env, launch.cwd, launch.source)
             rank = node.rank * plan.procs_per_node + local_rank
-            if stacks:
-                stacks.enable(env)
-            covered = (
-                {rank}
-                if count > 1 or plan.launcher != "none"
-                else set(range(rank, rank + plan.procs_per_node))
-            )
-            around = [
-                w
-                for ranks, words in wrappers
-                if ranks is None or covered & set(ranks)
-                for w in words
-            ]
-            source = f"node {node.index}" if plan.launcher == "none" else f"rank {rank}"
-            self.children[rank] = node.processes.start(
-                [*around, *command, *extra], env, self._cwd, source
-            )
-            self.progress.follow(rank, self.children[rank].stream)
+            self.children[rank] = child
+            self.progress.follow(rank, child.stream)
         self._unseen = dict(self.children)
         return None
+
+    def forecast(self, port: int, hook: HookFolder) -> list[Launch]:
+        """How the next attempt's workers will be started, if no rank moves and `port` is free."""
+        attempt = str(self._attempt + 1)
+        changed = {"TRAINCTL_ATTEMPT": attempt, "MASTER_PORT": str(port)}
+        if self._node.plan.launcher != "none":
+            changed["TORCHELASTIC_RESTART_COUNT"] = attempt
+        return self._launches(changed, (), hook)
+
+    def _launches(
+        self, changed: dict[str, str], extra: Sequence[str], hook: HookFolder | None
+    ) -> list[Launch]:
+        node, plan, launches = self._node, self._node.plan, []
+        ranked = plan.launcher != "none"
+        for local_rank in range(plan.procs_per_node if ranked else 1):
+            try:
+                env = node.environment.for_worker({**self._variables(local_rank), **changed})
+                command = [*(_word(word, env) for word in plan.command), *extra]
+            except UnsetError as error:
+                raise failures.cannot_run(
+                    node.index, str(error), "Set it, or write `$$` for `$`."
+                ) from None
+            rank = node.rank * plan.procs_per_node + local_rank
+            covered = set(range(rank, rank + (1 if ranked else plan.procs_per_node)))
+            around = [
+                word
+                for ranks, words in self._wrappers
+                if ranks is None or covered & set(ranks)
+                for word in words
+            ]
+            objection = None
+            if hook and not hook.enable(env, command, self._cwd):
+                objection = "the command sets PYTHONPATH; use `code.pythonpath` instead"
+            elif plan.warm_start:
+                objection = objection_to(command, env, self._cwd)
+            source = f"rank {rank}" if ranked else f"node {node.index}"
+            launches.append(Launch([*around, *command], env, self._cwd, source, objection))
+        return launches
 
     @property
     def running(self) -> bool:
@@ -197,9 +220,12 @@ class Workers:
             if plan.procs_per_node > 1:
                 defaults["OMP_NUM_THREADS"] = 1
             variables.update({n: v for n, v in defaults.items() if n not in node.environment.base})
+        if self._from_torchrun:
+            given = self._from_torchrun[local_rank].items()
+            variables.update({name: text for name, text in given if name not in _NOT_TORCHRUNS})
         return {name: str(value) for name, value in variables.items()}
 
-    def _wrappers(self) -> list[tuple[tuple[int, ...] | None, list[str]]]:
+    def _usable_wrappers(self) -> list[tuple[tuple[int, ...] | None, list[str]]]:
         node = self._node
         path = node.environment.for_step().get("PATH")
         usable: list[tuple[tuple[int, ...] | None, list[str]]] = []

@@ -1,0 +1,110 @@
+"""Handing the program each library that was imported ahead, at the line that imports it.
+
+Until then the library is not in `sys.modules`, and the changes that it made are undone. That line
+is also where it shows whether the program has set things up as it did in the last attempt.
+"""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import os
+import sys
+import time
+
+from . import channel, loading
+from .process import descriptors
+from .surroundings import Effects, Surroundings, differences
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Callable, NoReturn
+
+    from .surroundings import Setting
+
+_OPENING_SECONDS = 30.0
+_CONTACTS = ("socket:", "pipe:", "/dev/")
+
+
+class Prepared:
+    """One import that was made ahead. It has a `package` if it was the first of that package."""
+
+    def __init__(self, package: str | None, setting: Setting, effects: list[Effects]) -> None:
+        self.package = package
+        self.setting = setting
+        self.effects = effects
+        self.modules: dict[str, ModuleType] = {}
+
+
+class Handover:
+    """The imports that the released program has yet to reach, in their order."""
+
+    def __init__(
+        self,
+        descriptor: int,
+        surroundings: Surroundings,
+        prepared: list[Prepared],
+        start_cold: Callable[[], NoReturn],
+    ) -> None:
+        self._descriptor = descriptor
+        self._surroundings = surroundings
+        self._queue = prepared
+        self._start_cold = start_cold
+        self._main = os.getpid(), _thread.get_ident()
+        self._released = time.monotonic()
+        self._held = descriptors()
+        self._hidden = {each.package: each for each in prepared if each.package}
+        for name in list(sys.modules):
+            if owner := self._hidden.get(name.partition(".")[0]):
+                owner.modules[name] = sys.modules.pop(name)
+        self._give_later_parts()
+        loading.watch(self._before_loading)
+        # The libraries' own exit handlers run after this one, and may import.
+        atexit.register(self._give_until, None)
+
+    def _before_loading(self, spec: ModuleSpec) -> ModuleType | None:
+        wanted = self._hidden.get(spec.name)
+        if not wanted:
+            return None
+        self._give_until(wanted)
+        if (os.getpid(), _thread.get_ident()) == self._main:
+            self._check(spec.name, wanted.setting)
+        self._give_next()
+        self._give_later_parts()
+        return sys.modules.get(spec.name)
+
+    def _check(self, package: str, expected: Setting) -> None:
+        changed = ", ".join(differences(expected, self._surroundings.setting())[:5])
+        if not changed:
+            return
+        reason = f"what the program sets before importing it differs between attempts ({changed})"
+        channel.send(self._descriptor, channel.BAR, package, reason)
+        in_touch = any(target.startswith(_CONTACTS) for target in descriptors() - self._held)
+        if not in_touch and time.monotonic() < self._released + _OPENING_SECONDS:
+            note = f"a worker starts again, cold, so its lines before `import {package}` run twice"
+            channel.send(self._descriptor, channel.NOTE, note)
+            self._start_cold()
+        note = (
+            f"{package} was imported ahead under the last attempt's {changed}, and the program "
+            "has come too far to start again. If that matters to it, turn `warm_start` off"
+        )
+        channel.send(self._descriptor, channel.NOTE, note)
+
+    def _give_until(self, wanted: Prepared | None) -> None:
+        while self._queue and self._queue[0] is not wanted:
+            self._give_next()
+
+    def _give_later_parts(self) -> None:
+        """Those of packages that the program has, which it can reach without an import."""
+        while self._queue and not self._queue[0].package:
+            self._give_next()
+
+    def _give_next(self) -> None:
+        prepared = self._queue.pop(0)
+        for name, module in prepared.modules.items():
+            sys.modules.setdefault(name, module)
+        self._hidden.pop(prepared.package or "", None)
+        for effects in prepared.effects:
+            self._surroundings.repeat(effects)

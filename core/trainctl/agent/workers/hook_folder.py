@@ -1,0 +1,96 @@
+"""Putting the package `hook` where the workers' Python loads it, with no change to the program."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from typing import Any, Sequence
+
+from ..protocol.plan import Plan
+from .hook.channel import SUCCESSOR, VARIABLE
+from .hook.flight_recorder import DUMPS
+
+_PACKAGE = "_trainctl_hook"
+_ALWAYS = ("__init__", "channel", "flight_recorder", "sampling")
+_TO_WARM = (
+    *("handover", "libraries", "loading", "process"),
+    *("recording", "successor", "surroundings", "warming"),
+)
+_LONGEST_SCRIPT = 1 << 18
+
+# Any Python that the job starts reads this, Python 2 too. Python would pass over an error here and
+# run the program, which a successor must never do unasked.
+_SITECUSTOMIZE = """\
+def _start():
+    import os, sys
+    here = os.path.dirname(__file__)
+    if sys.version_info >= (3, 8):
+        is_successor = os.environ.get({variable!r}, "").startswith({successor!r})
+        try:
+            __import__({package!r}).start(here, {hide!r})
+        except BaseException:
+            if is_successor:
+                os._exit(1)
+            raise
+        return
+    sys.path[:] = [path for path in sys.path if path != here]
+    this = sys.modules.pop("sitecustomize")
+    try:
+        import sitecustomize
+    except ImportError:
+        sys.modules["sitecustomize"] = this
+_start()
+"""
+
+
+class HookFolder:
+    """A member's copy of the hook. Its workers keep their stacks and dumps there too."""
+
+    def __init__(self, scratch: str, plan: Plan) -> None:
+        self.path = os.path.join(scratch, "hook")
+        self.dumps = os.path.join(self.path, DUMPS)
+        self._needed = bool(plan.hang_timeout or plan.step_timeout)
+        if os.path.exists(self.dumps):  # An earlier attempt has made it.
+            return
+        os.makedirs(os.path.join(self.path, _PACKAGE), exist_ok=True)
+        for name in (*_ALWAYS, *(_TO_WARM if plan.warm_start else ())):
+            self._write(f"{_PACKAGE}/{name}.py", _source(f"hook/{name}.py"))
+        text = _SITECUSTOMIZE.format(
+            variable=VARIABLE, successor=SUCCESSOR, package=_PACKAGE, hide=not self._needed
+        )
+        self._write("sitecustomize.py", text.encode())
+        os.mkdir(self.dumps)
+
+    def enable(self, env: dict[str, str], command: Sequence[str], cwd: str) -> bool:
+        """False if it is left out, for a script that may act on PYTHONPATH being unset."""
+        paths = env.get("PYTHONPATH")
+        if not paths and not self._needed and any(_names_pythonpath(w, cwd) for w in command):
+            return False
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, (self.path, paths)))
+        return True
+
+    def _write(self, name: str, data: bytes) -> None:
+        with open(os.path.join(self.path, name), "wb") as file:
+            file.write(data)
+
+
+def _source(name: str) -> bytes:
+    """The zipapp runs the agent from bytecode, and holds its source beside that."""
+    if "__file__" in globals():
+        loader: Any = __spec__.loader
+        return bytes(loader.get_data(os.path.join(os.path.dirname(__file__), name)))
+    import zipimport
+
+    archive = zipimport.zipimporter(sys.path[0])
+    return archive.get_data(os.path.join(*__name__.split(".")[:-1], name))
+
+
+def _names_pythonpath(word: str, cwd: str) -> bool:
+    """Whether a word of the command does, or a shell script that the word names."""
+    for name in word.split():
+        if name.endswith((".sh", ".bash")):
+            with contextlib.suppress(OSError), open(os.path.join(cwd, name), "rb") as file:
+                if b"PYTHONPATH" in file.read(_LONGEST_SCRIPT):
+                    return True
+    return "PYTHONPATH" in word

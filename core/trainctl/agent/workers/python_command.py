@@ -1,0 +1,64 @@
+"""Telling whether a command does nothing but start Python, so that it may be started early."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+from typing import Mapping, Sequence
+
+_BASH = ["bash", "-eo", "pipefail", "-c"]
+_PYTHON = r"(python|pypy)[\d.]*t?"
+_INERT = r"""(?s)\\.|'[^']*'|"(?:[^"\\]|\\.)*"|(?<!\S)\#[^\n]*|2>&1"""
+"""Quoted text, comments, and a redirection that changes nothing."""
+_ONLY_SETS = ("export", "unset", "cd", "set")
+_WITHOUT_HOOK = r"-[bBdiOPqRsuvx]*[IES]"
+
+
+def objection_to(command: Sequence[str], env: Mapping[str, str], cwd: str) -> str | None:
+    """Why a successor cannot run it, if it cannot."""
+    words = list(command)
+    if words[: len(_BASH)] == _BASH:
+        words = _last_command(words[len(_BASH)])
+        if not words:
+            return "`run` is a script that does more than set variables and start Python"
+    while words[1:] and (words[0] in ("exec", "env") or re.match(r"\w+=", words[0])):
+        del words[0]
+    if not re.fullmatch(_PYTHON, os.path.basename(words[0])):
+        interpreter = _interpreter(words[0], env, cwd)
+        if not interpreter or not re.fullmatch(_PYTHON, os.path.basename(interpreter[0])):
+            return f"the command starts {words[0]}, which is not Python"
+        words = [*interpreter, "script"]
+    for before, word in zip(words, words[1:]):
+        if re.match(_WITHOUT_HOOK, word):
+            return f"Python loads no hook under {word}"
+        if word in ("-c", "-m") or not (word.startswith("-") or before in ("-X", "-W")):
+            break
+    return None
+
+
+def _last_command(script: str) -> list[str]:
+    """Its words; none if the script would do anything, or look at any file, before Python does."""
+    if "`" in script or "$(" in script:
+        return []
+    bare = re.sub(_INERT, lambda found: "_" * (found[0][0] in "'\""), script)
+    commands = [words for part in re.split(r"\n|;|&&", bare) if (words := part.split())]
+    if not commands or any(re.search(r"[&|<>()*?\[]", word) for c in commands for word in c):
+        return []
+    for words in commands[:-1]:
+        if words[0] not in _ONLY_SETS and not all(re.match(r"\w+=", word) for word in words):
+            return []
+    return commands[-1]
+
+
+def _interpreter(program: str, env: Mapping[str, str], cwd: str) -> list[str]:
+    """The words of a script's first line, such as those of `accelerate` or `./train.py`."""
+    path = program if "/" in program else shutil.which(program, path=env.get("PATH"))
+    with contextlib.suppress(OSError), open(os.path.join(cwd, path or ""), "rb") as file:
+        line = os.fsdecode(file.readline(1024))
+        words = line[2:].split() if line.startswith("#!") else []
+        if words and os.path.basename(words[0]) == "env":
+            return words[2:] if words[1:2] == ["-S"] else words[1:]
+        return words
+    return []

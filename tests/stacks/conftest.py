@@ -1,0 +1,1 @@
+from local.conftest import harness  # noqa: F401
