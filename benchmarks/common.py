@@ -20,7 +20,7 @@ from trainctl.testing import Sandbox
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(sys.executable).parent
 PEERS_BIN = ROOT / ".venv-peers" / "bin"
-"""Where `make bench` installs TorchX."""
+"""Where `make bench` installs the peers."""
 
 
 @attrs.frozen

@@ -1,52 +1,164 @@
-"""From a worker's crash until all four run again, against `torchrun --max-restarts`."""
+"""From a worker's death to the next optimizer step of a DDP program, and what warm starts cost.
+
+The peers are `torchrun --max-restarts` and NVIDIA's `ft_launcher`. All run the same two workers,
+with the same Python, on one node.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import os
 import shutil
-from collections.abc import Sequence
+import signal
+import statistics
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from common import Figure, free_port, medians, sandbox, show, timed
+from common import BIN, PEERS_BIN, Figure, free_port, medians, sandbox, show
 
-# A worker notes when it starts. In the first round one crashes, and the others end on TERM.
-WORKER = """\
-if [ -e "$TIMES/crash" ]; then echo "$EPOCHREALTIME" >> "$TIMES/again"; exec sleep 1; fi
-touch "$TIMES/up$RANK"
-if [ "$RANK" != 3 ]; then exec sleep 600; fi
-until [ -e "$TIMES/up0" -a -e "$TIMES/up1" -a -e "$TIMES/up2" ]; do sleep 0.05; done
-sleep 1.$RANDOM
-echo "$EPOCHREALTIME" > "$TIMES/crash"
-exit 1
+from trainctl.testing import Sandbox, eventually
+
+# Each rank notes its process id and the time after each step.
+PROGRAM = """\
+import os, time
+import torch, torch.distributed as dist
+
+torch.set_num_threads(1)
+attempt, rank, world = (int(os.environ[name]) for name in
+                        ("TORCHELASTIC_RESTART_COUNT", "RANK", "WORLD_SIZE"))
+# A launcher's store outlives an attempt, and its old addresses would mislead the next.
+store, _, _ = next(dist.rendezvous("env://"))
+store = dist.PrefixStore(f"attempt{attempt}", store)
+dist.init_process_group("gloo", store=store, rank=rank, world_size=world)
+layers = [torch.nn.Linear(128, 128) for _ in range(3)]
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
+optimizer = torch.optim.AdamW(model.parameters())
+notes = open(f"{os.environ['TIMES']}/rank{rank}-attempt{attempt}", "w", buffering=1)
+for step in range(10**9):
+    optimizer.zero_grad()
+    model(torch.randn(512, 128)).square().mean().backward()
+    optimizer.step()
+    print(os.getpid(), time.time(), file=notes)
+    if step % 100 == 0:
+        print("step", step, flush=True)
 """
-TORCHRUN = """\
-node() {
-  torchrun --nnodes=2 --nproc-per-node=2 --max-restarts=3 --rdzv-backend=c10d \\
-    --rdzv-endpoint=127.0.0.1:$0 --local-addr=127.0.0.1 --no-python bash worker.sh
-}
-node & node && wait $!
-"""
+WORKER = [str(BIN / "python"), "train.py"]
+READY = "the successors are ready"
+STEPS_TIMED = 500
+
+
+class Job:
+    """The program under one launcher, while it runs."""
+
+    def __init__(self, times: Path, log: Path) -> None:
+        self._times = times
+        self._log = log
+
+    def steps(self, count: int, attempt: int = 0) -> list[tuple[int, float]]:
+        """Rank 1's process id and the time at each of its steps, once it has made so many."""
+        path = self._times / f"rank1-attempt{attempt}"
+
+        def made() -> list[str] | None:
+            lines = path.read_text().split("\n")[:-1] if path.exists() else []
+            return lines if len(lines) >= count else None
+
+        rows = map(str.split, eventually(made, f"{count} steps in {path}"))
+        return [(int(pid), float(moment)) for pid, moment in rows]
+
+    def await_successors(self) -> None:
+        eventually(lambda: READY in self._log.read_text(), "the successors")
+
+    def recovery(self) -> float:
+        victim = self.steps(100)[0][0]
+        died = time.time()
+        os.kill(victim, signal.SIGKILL)
+        return self.steps(1, attempt=1)[0][1] - died
+
+    def step_time(self) -> float:
+        first = len(self.steps(100))
+        times = [moment for _, moment in self.steps(first + STEPS_TIMED + 1)[first:]]
+        return (times[STEPS_TIMED] - times[0]) / STEPS_TIMED
+
+
+@contextlib.contextmanager
+def running(box: Sandbox, command: Sequence[str | Path]) -> Iterator[Job]:
+    times, log = box.root / "times", box.root / "log"
+    shutil.rmtree(times, ignore_errors=True)
+    times.mkdir()
+    env = {**box.env, "TIMES": str(times)}
+    with log.open("w") as output:
+        launcher = subprocess.Popen(command, cwd=box.project, env=env, stdout=output, stderr=output)
+    try:
+        yield Job(times, log)
+    except AssertionError as error:
+        raise RuntimeError(f"{command[0]}: {error}\n{log.read_text()[-3000:]}") from None
+    finally:
+        launcher.send_signal(signal.SIGINT)
+        launcher.wait()
+
+
+def peer(program: Path, *flags: str) -> list[str | Path]:
+    place = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
+    shape = ["--nnodes=1", "--nproc-per-node=2", "--max-restarts=3", "--local-addr=127.0.0.1"]
+    return [program, *place, *shape, *flags, "--no-python", *WORKER]
+
+
+def successors_memory(times: Path) -> float:
+    """The median, in MB, of what each successor shares with no other process."""
+    sizes = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            variables = (process / "environ").read_bytes().split(b"\0")
+            if {b"TIMES=" + bytes(times), b"TRAINCTL_ATTEMPT=1"} <= set(variables):
+                rows = map(str.split, (process / "smaps_rollup").read_text().splitlines())
+                sizes.append(sum(int(row[1]) for row in rows if row[0].startswith("Private_")))
+    return statistics.median(sizes) * 1024 / 1e6
 
 
 def measure() -> list[Figure]:
     with sandbox() as box:
-        times = box.root / "times"
-        box.env.update(TIMES=str(times), LC_ALL="C")
-        box.write("worker.sh", WORKER)
-        box.recipe(nodes=2, procs_per_node=2, restarts=3, run=["bash", "worker.sh"])
+        box.write("train.py", PROGRAM)
+        box.recipe(procs_per_node=2, restarts=3, run=WORKER)
+        cold = [str(BIN / "trainctl"), "run"]
+        warm = [*cold, "--set", "warm_start=true"]
+        memory = []
 
-        def recovery(command: Sequence[str]) -> float:
-            shutil.rmtree(times, ignore_errors=True)
-            times.mkdir()
-            timed(command, box)
-            started = sorted(map(float, (times / "again").read_text().split()))
-            return started[3] - float((times / "crash").read_text())
+        def recovery(command: Sequence[str | Path]) -> float:
+            with running(box, command) as job:
+                if command is warm:
+                    job.await_successors()
+                    memory.append(successors_memory(box.root / "times"))
+                return job.recovery()
 
-        theirs, ours = medians(
-            lambda: recovery(["bash", "-c", TORCHRUN, str(free_port())]),
-            lambda: recovery(["trainctl", "run"]),
+        def step_time(command: Sequence[str]) -> float:
+            with running(box, command) as job:
+                if command is warm:
+                    job.await_successors()
+                return job.step_time()
+
+        torchrun, nvidia, ours_cold, ours = medians(
+            lambda: recovery(peer(BIN / "torchrun")),
+            lambda: recovery(peer(PEERS_BIN / "ft_launcher", "--ignore-missing-fault-tol-cfg")),
+            lambda: recovery(cold),
+            lambda: recovery(warm),
             rounds=3,
         )
-    detail = f"{ours:.3f} s against {theirs:.2f} s"
-    return [Figure("restart / torchrun --max-restarts", ours / theirs, 0.25, detail=detail)]
+        plain_step, warm_step = medians(lambda: step_time(cold), lambda: step_time(warm))
+
+    def ratio(name: str, seconds: float, theirs: float, limit: float | None) -> Figure:
+        return Figure(
+            name, seconds / theirs, limit, detail=f"{seconds:.3g} s against {theirs:.3g} s"
+        )
+
+    return [
+        ratio("warm restart / torchrun --max-restarts", ours, torchrun, 0.1),
+        ratio("warm restart / ft_launcher", ours, nvidia, 1),
+        ratio("cold restart / torchrun --max-restarts", ours_cold, torchrun, None),
+        ratio("a step with successors / without", warm_step, plain_step, 1.01),
+        Figure("a successor's own memory", statistics.median(memory), None, unit="MB"),
+    ]
 
 
 if __name__ == "__main__":

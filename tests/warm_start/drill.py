@@ -14,7 +14,7 @@ READY = "warm_start: the successors are ready"
 FAIL_ON_CUE = """
 import os, time
 attempt, shared = int(os.environ["TRAINCTL_ATTEMPT"]), os.environ["SHARED"]
-print("step 1")
+print("step 1", flush=True)
 while attempt < int(os.environ.get("LAST_ATTEMPT", 1)):
     if os.path.exists(f"{shared}/fail{attempt}") and os.environ.get("RANK", "0") == "0":
         os._exit(3 + attempt)
@@ -82,7 +82,8 @@ class Drill:
 
     def notes(self):
         events = re.findall(r'\[event\] (.*"type":"note".*)', self.log())
-        return [json.loads(event)["text"] for event in events]
+        notes = [json.loads(event)["text"] for event in events]
+        return [note for note in notes if note.startswith("warm_start: ")]
 
     def views(self, attempt):
         """What `view.show` printed in that attempt, less what differs between any two runs."""
@@ -94,6 +95,17 @@ class Drill:
 
     def copy_view(self):
         self.box.write("view.py", (Path(__file__).parent / "view.py").read_text())
+
+
+def differences(ones, others):
+    """Between two lists of views. A failure then shows no variable that is the same in both."""
+    pairs = zip(map(_flat, ones), map(_flat, others), strict=True)
+    return [(k, a.get(k), b.get(k)) for a, b in pairs for k in {*a, *b} if a.get(k) != b.get(k)]
+
+
+def _flat(view):
+    parts = {key: part if isinstance(part, dict) else {"": part} for key, part in view.items()}
+    return {(key, name): value for key, part in parts.items() for name, value in part.items()}
 
 
 def is_alive(pid):

@@ -145,7 +145,7 @@ def test_a_program_that_is_in_touch_with_others_by_then_is_not_started_again(dri
     drill.start("import socket; peer = socket.socket(); print('first line')" + CHANGEABLE)
     drill.await_log(READY)
     assert drill.finish().count("first line") == 2
-    assert "imported ahead under the last attempt's MODE" in drill.notes()[-1]
+    assert "imported ahead under the last attempt's MODE" in "".join(drill.notes())
 
 
 @slow

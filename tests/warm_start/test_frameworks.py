@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from kit.places import EXAMPLES
-from warm_start.drill import FAIL_ON_CUE, READY
+from warm_start.drill import FAIL_ON_CUE, READY, differences
 
 pytestmark = [pytest.mark.examples, pytest.mark.timeout(900)]
 
@@ -43,14 +43,14 @@ def test_the_same_loss_and_the_same_view(drill, libraries, name):
     drill.box.write("t.py", program + FAIL_ON_CUE)
 
     def second_attempt(warm_start):
-        drill.start(nodes=2, warm_start=warm_start)
+        drill.start(nodes=2, warm_start=warm_start, stop={"grace": "1s"})
         drill.await_log(READY if warm_start else "] step 1\n", 2)
         log = drill.finish()
         assert log.count("starts warm") == 2 * warm_start
-        assert [note for note in drill.notes() if "warm_start" in note] == []
+        assert drill.notes() == []
         return sorted(re.findall(r"(?:slope|final loss) (\S+)", log)), drill.views(1)
 
     (warm_losses, warm_views), (losses, views) = second_attempt(True), second_attempt(False)
     assert losses and warm_losses == losses
     assert len(views) == 4
-    assert warm_views == views
+    assert differences(warm_views, views) == []

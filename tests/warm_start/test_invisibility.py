@@ -3,7 +3,7 @@
 import pytest
 
 from agent.conftest import python_3_8  # noqa: F401
-from warm_start.drill import READY
+from warm_start.drill import READY, differences
 
 HEAVY = """
 import signal, sys
@@ -49,7 +49,7 @@ def compare(drill, **keys):
     drill.start(PROGRAM, warm_start=False, **keys)
     drill.finish()
     assert len(warm) == 2 * len(successors)
-    assert warm == drill.views(1)
+    assert differences(warm, drill.views(1)) == []
 
 
 def test_a_warm_program_sees_what_a_cold_one_does(drill):

@@ -36,6 +36,7 @@ def show(moment):
         "environ": _comparable(dict(os.environ)),
         "child's environ": _comparable(dict(item.split("=", 1) for item in childs)),
         "path": [path for path in sys.path if not Path(path).name.startswith("tmp")],
+        "finders": [getattr(each, "__name__", type(each).__name__) for each in sys.meta_path],
         "cwd": os.getcwd(),
         "main": [main.__name__, main.__file__, str(main.__spec__), sorted(vars(main))],
         "handlers": {int(number): _handler(number) for number in signal.valid_signals()},

@@ -29,10 +29,13 @@ _CONTACTS = ("socket:", "pipe:", "/dev/")
 
 
 class Prepared:
-    """One import that was made ahead. It has a `package` if it was the first of that package."""
+    """One import from `package` that was made ahead, and the packages that it `brought` in."""
 
-    def __init__(self, package: str | None, setting: Setting, effects: list[Effects]) -> None:
+    def __init__(
+        self, package: str, brought: set[str], setting: Setting, effects: list[Effects]
+    ) -> None:
         self.package = package
+        self.brought = brought
         self.setting = setting
         self.effects = effects
         self.modules: dict[str, ModuleType] = {}
@@ -55,7 +58,10 @@ class Handover:
         self._main = os.getpid(), _thread.get_ident()
         self._released = time.monotonic()
         self._held = descriptors()
-        self._hidden = {each.package: each for each in prepared if each.package}
+        self._hidden: dict[str, Prepared] = {}
+        for each in prepared:  # What a later part of a package needs must come with the package.
+            first = self._hidden.get(each.package, each)
+            self._hidden.update(dict.fromkeys(each.brought, first))
         for name in list(sys.modules):
             if owner := self._hidden.get(name.partition(".")[0]):
                 owner.modules[name] = sys.modules.pop(name)
@@ -70,7 +76,7 @@ class Handover:
             return None
         self._give_until(wanted)
         if (os.getpid(), _thread.get_ident()) == self._main:
-            self._check(spec.name, wanted.setting)
+            self._check(wanted.package, wanted.setting)
         self._give_next()
         self._give_later_parts()
         return sys.modules.get(spec.name)
@@ -98,13 +104,13 @@ class Handover:
 
     def _give_later_parts(self) -> None:
         """Those of packages that the program has, which it can reach without an import."""
-        while self._queue and not self._queue[0].package:
+        while self._queue and self._queue[0].package not in self._queue[0].brought:
             self._give_next()
 
     def _give_next(self) -> None:
         prepared = self._queue.pop(0)
         for name, module in prepared.modules.items():
             sys.modules.setdefault(name, module)
-        self._hidden.pop(prepared.package or "", None)
+        self._hidden = {name: each for name, each in self._hidden.items() if each is not prepared}
         for effects in prepared.effects:
             self._surroundings.repeat(effects)

@@ -46,6 +46,7 @@ class Successor:
         self._thread = _thread.get_ident()
         self._wanted: list[tuple[str, Setting]] = []
         self._prepared: list[Prepared] = []
+        self._packages: set[str] = set()
         self._importing: tuple[str, float] | None = None
         self._versions: dict[str, tuple[int, int] | None] = {}
         """The files of the libraries and their folders, as they were when imported."""
@@ -73,8 +74,8 @@ class Successor:
 
     def _import(self, name: str, setting: Setting) -> None:
         package, effects = name.partition(".")[0], self._surroundings.effects
-        is_new, earlier, held = package not in sys.modules, len(effects), descriptors()
-        self._importing = name, time.time()
+        known, earlier, held = set(sys.modules), len(effects), descriptors()
+        self._importing, self._packages = (name, time.time()), set()
         try:
             self._surroundings.assume(setting)
             __import__(name)
@@ -84,7 +85,8 @@ class Successor:
             if target.startswith("/dev/") and not target.startswith(_HARMLESS_DEVICES):
                 self._give_up(f"importing it opens {target}")
         self._importing = None
-        self._prepared.append(Prepared(package if is_new else None, setting, effects[earlier:]))
+        brought = {package, *self._packages} - known
+        self._prepared.append(Prepared(package, brought, setting, effects[earlier:]))
         channel.send(self._descriptor, channel.AHEAD)
 
     def _before_loading(self, spec: ModuleSpec) -> None:
@@ -93,6 +95,7 @@ class Successor:
         if self._libraries.is_users(spec, self._importing[1]):
             self._give_up(f"it imports {spec.name}, which is the job's own")
         if site := site_of(spec.origin or ""):
+            self._packages.add(spec.name.partition(".")[0])
             for path in {site, spec.origin or site} - self._versions.keys():
                 self._versions[path] = _version(path)
         worked = time.process_time() - self._rested

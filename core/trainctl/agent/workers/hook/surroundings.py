@@ -9,28 +9,38 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Dict, Mapping
+    from typing import Any, Dict, Mapping, Sequence
 
     Setting = Dict[str, Any]
     """What the program itself has set so far. It means the same in a later attempt."""
+
+
+class _Additions:
+    """What a list has gained at its front, and further back."""
+
+    def __init__(self, before: Sequence[Any] = (), after: Sequence[Any] = ()) -> None:
+        front = next((n for n, item in enumerate(after) if item in before), 0)
+        self.first = list(after[:front])
+        self.last = [item for item in after[front:] if item not in before]
+
+    def add_to(self, items: list[Any]) -> None:
+        items[:] = self.first + items + self.last
 
 
 class Effects:
     """The changes that one import makes. It is created before that, and `settle`d after."""
 
     def __init__(self) -> None:
-        self._before = dict(os.environ), list(sys.path), _handlers()
+        self._before = dict(os.environ), list(sys.path), list(sys.meta_path), _handlers()
         self.variables: dict[str, str | None] = {}
-        self.first_paths: list[str] = []
-        self.last_paths: list[str] = []
+        self.paths = self.finders = _Additions()
         self.handlers: dict[int, object] = {}
 
     def settle(self) -> None:
-        variables, paths, handlers = self._before
+        variables, paths, finders, handlers = self._before
         self.variables = _changes(variables, os.environ)
-        front = next((n for n, path in enumerate(sys.path) if path in paths), 0)
-        self.first_paths = sys.path[:front]
-        self.last_paths = [path for path in sys.path[front:] if path not in paths]
+        self.paths = _Additions(paths, sys.path)
+        self.finders = _Additions(finders, sys.meta_path)
         self.handlers = _changes(handlers, _handlers())
 
 
@@ -41,12 +51,13 @@ class Surroundings:
         self._variables = dict(os.environ)
         self._arguments = sys.argv[1:]
         self._handlers = _handlers()
+        self._finders = list(sys.meta_path)
         self.effects: list[Effects] = []
         """Those of the libraries, in order."""
         self.at_start = self.setting()
 
     def setting(self) -> Setting:
-        added = {path for each in self.effects for path in each.first_paths + each.last_paths}
+        added = {path for each in self.effects for path in each.paths.first + each.paths.last}
         arguments = [str(word) for word in sys.argv]
         return {
             "variables": _changes(self._without_the_program(), os.environ),
@@ -62,7 +73,7 @@ class Surroundings:
         _set_variables(_changes(os.environ, wanted))
         sys.path[:] = setting["sys.path"]
         for each in self.effects:
-            _add_paths(each)
+            each.paths.add_to(sys.path)
         arguments = self._arguments if setting["sys.argv"] is None else setting["sys.argv"]
         sys.argv[:] = setting["sys.argv[0]"] + arguments
         os.chdir(setting["the working directory"])
@@ -72,13 +83,15 @@ class Surroundings:
         self.effects = []
         self._variables.update(variables)
         self.assume(self.at_start)
+        sys.meta_path[:] = self._finders
         _set_handlers(_changes(_handlers(), self._handlers))
 
     def repeat(self, effects: Effects) -> None:
         """Make an import's changes again, now that the program has come to it."""
         self.effects.append(effects)
         _set_variables(effects.variables)
-        _add_paths(effects)
+        effects.paths.add_to(sys.path)
+        effects.finders.add_to(sys.meta_path)
         _set_handlers(effects.handlers)
 
     def _without_the_program(self) -> dict[str, str | None]:
@@ -105,10 +118,6 @@ def _set_variables(variables: Mapping[str, str | None]) -> None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-
-
-def _add_paths(effects: Effects) -> None:
-    sys.path[:] = effects.first_paths + sys.path + effects.last_paths
 
 
 def _handlers() -> dict[int, object]:
