@@ -35,7 +35,7 @@ from trainctl.scheduler import Observation
 
 _TERMINATED = 128 + signal.SIGTERM
 _KILLED = 128 + signal.SIGKILL
-_PROGRAM_KINDS = ("exit", "signal", "step", "oom", "hang")
+_PROGRAM_KINDS = ("exit", "signal", "step", "oom", "hang", "nan")
 
 
 class Result(NamedTuple):

@@ -172,12 +172,12 @@ def test_a_step_that_ends_the_run_waits_for_a_member_that_is_being_replaced():
     assert run.phase is Phase.PREPARING
 
 
-def test_the_step_is_the_highest_of_the_latest_attempt():
+def test_the_step_is_the_one_that_was_printed_last():
     run = Run(restarts=1)
-    run.say(0, progress=Progress(90, 5.0))
-    run.say(1, progress=Progress(80, 6.0))
-    assert run.leader.course.progress == (90, 6.0)
+    run.say(0, progress=Progress(90, 5.0, 5.0))
+    run.say(1, progress=Progress(80, 6.0, 4.0))
+    assert run.leader.course.progress == (90, 6.0, 5.0)
     run.fail(1, WORKER)
     run.finish()
-    run.say(1, progress=Progress(51, 7.0))
-    assert run.leader.course.progress == (51, 7.0)
+    run.say(1, progress=Progress(51, 7.0, 7.0))
+    assert run.leader.course.progress == (51, 7.0, 7.0)

@@ -51,7 +51,7 @@ def test_force_is_neither_used_nor_reported_ahead_of_its_stop(looks):
 
 def test_a_leaving_member_asks_for_its_requeue_though_the_next_attempt_has_counted_it():
     link, spool = RecordingLink(), SimpleNamespace(attempt=0, requeues=0)
-    link.past, link.progress = Past(), lambda: (None, None)
+    link.past, link.progress = Past(), lambda: (None, None, None)
     link.silence, link.closed_for = lambda: 0, lambda: None
     preempted = stopped(StopWord.PREEMPTED, 1, 15)
     stops = SimpleNamespace(force=False, stop=preempted)

@@ -377,7 +377,7 @@ class Coordinator:
         if cause and stalled:
             cause = failures.with_stalled_storage(cause, self._plan.output_dir, min(stalled))
         verdict = verdict_on(cause, course.attempt, course.requeues, self._most_requeues)
-        step, last_output = course.progress
+        step, last_output, _ = course.progress
         self._verdict = verdict._replace(
             agreed=True,
             started=course.started,

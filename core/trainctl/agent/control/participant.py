@@ -132,7 +132,7 @@ class Participant:
         if self.report.stalled:
             cause = failures.with_stalled_storage(cause, self._plan.output_dir, self._member.index)
         spool, past = self._spool, self.link.past
-        step, last_output = self.link.progress()
+        step, last_output, _ = self.link.progress()
         verdict = verdict_on(cause, spool.attempt, spool.requeues, self._most_requeues)._replace(
             started=past.started, step=step, last_output=last_output, failures=past.failures
         )

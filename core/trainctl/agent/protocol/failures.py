@@ -12,6 +12,7 @@ FailureKind = Literal[
     "step",
     "oom",
     "hang",
+    "nan",
     "node_lost",
     "preempted",
     "time_limit",

@@ -73,7 +73,7 @@ class Attempt:
         for service in node.plan.services:
             if service.scope == "node" or node.rank == 0:
                 self._services[service.name] = self._start_service(service)
-        if node.plan.hang_timeout:
+        if node.plan.hang_timeout or node.plan.step_timeout:
             self._stacks = StackSampler(
                 os.path.join(node.scratch, f"stacks{self._number}"), node.processes
             )
@@ -97,7 +97,10 @@ class Attempt:
                 if child.code is not None:
                     self._service_ended(name, child)
             prompted = self._run.stop or self._run.cut_off
-            for rank, child in self._log_exits():
+            exits = self._log_exits()
+            if not prompted and (diverged := self._diverged()):
+                self._complain(diverged)
+            for rank, child in exits:
                 if child.code == 128 + signal.SIGTERM and not self._grade:
                     # A scheduler may signal the workers a moment before the agent.
                     prompted = processes.wait(lambda: self._run.stop, 1)
@@ -108,7 +111,12 @@ class Attempt:
 
     def _has_news(self) -> bool:
         ended = any(child.code is not None for child in self._services.values())
-        return ended or self._workers.has_news() or self._stacks_wanted()
+        return ended or self._workers.has_news() or self._stacks_wanted() or bool(self._diverged())
+
+    def _diverged(self) -> Fault | None:
+        """Read the workers' new lines. Gives the fault of a NaN loss until one is reported."""
+        fault = self._workers.progress.read()
+        return fault if self._grade in (None, Grade.ECHO) else None
 
     def _log_exits(self) -> list[tuple[int, Child]]:
         exits = self._workers.exits()
@@ -152,4 +160,5 @@ class Attempt:
             stuck = node.processes.stop(of_steps, signal.SIGTERM, _SERVICE_GRACE, lambda: run.force)
         for child in (*workers.children.values(), *self._services.values()):
             node.processes.pump.flush(child.stream)
+        workers.progress.read()
         return stuck

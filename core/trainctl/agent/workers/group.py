@@ -38,7 +38,7 @@ class Workers:
         self._torchrun: Torchrun | None = None
         self._unseen: dict[int, Child] = {}
         self._oom_kills = oom_kills()
-        self.progress = WorkerProgress(node.plan)
+        self.progress = WorkerProgress(node, note)
         self.children: dict[int, Child] = {}
 
     def start(
