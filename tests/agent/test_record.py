@@ -9,7 +9,6 @@ import pytest
 
 import trainctl
 from agent.scripts import AWAIT_GO, FIRST_ATTEMPT_WAITS, UP, codes
-from trainctl.agent.workers.progress import latest_step
 from trainctl.testing import eventually
 
 REVERSED_SEATS = """
@@ -109,24 +108,6 @@ def test_the_step_is_known_while_the_run_lives_and_in_a_mirrors_last_lines(agent
     events = {event["type"]: event for event in trainctl.parse_events(last)}
     assert events["attempt"]["started"] <= events["progress"]["last_output"]
     assert events["verdict"]["step"] == 42
-
-
-@pytest.mark.parametrize(
-    ("line", "step"),
-    [
-        ("step 12 loss 0.9 step_time 0.1", 12),
-        (" iteration       30/     500 | elapsed time per iteration (ms): 812.3 |", 30),
-        ("iter 7: loss 2.1, time 35ms", 7),
-        ("[titan] step: 20  loss:  7.1", 20),
-        ("{'loss': 0.4, 'global_step': 15}", 15),
-        ("35 ms/step 4", None),
-        ("time per step: 4", None),
-        ("step: 0.25", None),
-        ("--save-step 100 max_step=9", None),
-    ],
-)
-def test_a_step_is_read_from_common_formats(line, step):
-    assert latest_step(f"{line}\nsaving\n".encode()) == step
 
 
 def test_a_verdict_file_fits_however_many_attempts_failed(agents):

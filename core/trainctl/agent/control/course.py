@@ -29,7 +29,6 @@ class Course:
         self.first_run_id: str | None = None
         self.rehearsed = False
         self.progress = NO_PROGRESS
-        self._step_attempt = 0
 
     def resume(self, pasts: Sequence[Past], counted: int, wall_time: float) -> None:
         """Go on from what the members know. The coordinator's own past comes first.
@@ -70,12 +69,11 @@ class Course:
         self.requeues += requeued
 
     def note_progress(self, seen: Progress) -> None:
-        """One member's. An attempt that resumes from a checkpoint may go back."""
-        step, last_output = self.progress
-        if seen.step is not None:
-            behind = step is not None and step > seen.step and self._step_attempt == self.attempt
-            step, self._step_attempt = step if behind else seen.step, self.attempt
-        self.progress = Progress(step, max(last_output or 0, seen.last_output or 0) or None)
+        """One member's. The newest step stands, as an attempt that resumes may go back."""
+        known = self.progress
+        newest = seen if (seen.advanced or 0) > (known.advanced or 0) else known
+        last_output = max(known.last_output or 0, seen.last_output or 0) or None
+        self.progress = newest._replace(last_output=last_output)
 
     def past(self, coordinator_host: str) -> Past:
         """What a successor would have to begin with."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import selectors
 import threading
 import time
@@ -16,6 +17,10 @@ _LONGEST_LINE = 1 << 16
 _TAIL = 1 << 15
 # A pipe holds at most this many reads, so a flush ends even if a writer goes on.
 _FLUSH_READS = 17
+_MOST_UNHEARD = 4 << 20
+# tqdm ends a bar's line only when it draws the next, which would put each step's time a step late.
+_BAR_END = re.compile(rb"(it/s|s/it)(, [^\]]*)?\] *(\x1b\[A)*$")
+_BAR_SETTLES = 0.05
 
 Sink = Callable[[bytes, bytes], None]
 """Takes the lines' source and one or more whole lines."""
@@ -32,6 +37,24 @@ class Stream:
         self.tail = b""
         self.partial = b""
         self.after_return = False
+        self._lock = threading.Lock()
+        self._listener: Callable[[bytes], None] | None = None
+        self._unheard = bytearray()
+
+    def listen(self, listener: Callable[[bytes], None]) -> None:
+        """Have it called with all whole lines, from the child's first. It must be quick."""
+        with self._lock:
+            self._listener = listener
+            if self._unheard:
+                listener(bytes(self._unheard))
+                self._unheard.clear()
+
+    def tell(self, lines: bytes) -> None:
+        with self._lock:
+            if self._listener:
+                self._listener(lines)
+            elif len(self._unheard) < _MOST_UNHEARD:
+                self._unheard += lines
 
 
 class Pump:
@@ -42,6 +65,8 @@ class Pump:
         self._masker = masker
         self._lock = threading.Lock()
         self._selector = selectors.DefaultSelector()
+        self._open_bars: dict[Stream, float] = {}
+        """When each stream drew the progress bar whose line it has not ended."""
         threads.start(self._run)
 
     def add(self, descriptor: int, source: str | None) -> Stream:
@@ -62,9 +87,10 @@ class Pump:
 
     def _run(self) -> None:
         while True:
-            ready = self._selector.select(1)
+            ready = self._selector.select(_BAR_SETTLES if self._open_bars else 1)
             with self._lock:
                 most = max((self._read(key.data) for key, _ in ready), default=0)
+                self._finish_bars()
             if most < _READ // 8:
                 # An unbuffered worker writes every few bytes. Let them pile up.
                 time.sleep(0.002)
@@ -106,14 +132,26 @@ class Pump:
                 cut -= 1
             stream.partial = masked[cut:]
             self._emit(stream, masked[:cut] + b"\n")
+        if _BAR_END.search(stream.partial[-200:]):
+            self._open_bars[stream] = time.monotonic()
+        else:
+            self._open_bars.pop(stream, None)
+
+    def _finish_bars(self) -> None:
+        for stream, drawn in list(self._open_bars.items()):
+            if time.monotonic() >= drawn + _BAR_SETTLES:
+                self._finish_line(stream)
+                stream.after_return = True
 
     def _finish_line(self, stream: Stream) -> None:
+        self._open_bars.pop(stream, None)
         if stream.partial:
             self._emit(stream, self._masker.mask(stream.partial) + b"\n")
             stream.partial = b""
 
     def _emit(self, stream: Stream, lines: bytes) -> None:
         stream.tail = (stream.tail + lines)[-_TAIL:]
+        stream.tell(lines)
         if stream.source is not None:
             # With its prefix, a run of empty lines grows forty times.
             while len(lines) > 4096 and lines.count(b"\n") > 8192:

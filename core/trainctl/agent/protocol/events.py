@@ -75,6 +75,8 @@ class Progress(NamedTuple):
 
     step: int | None = None
     last_output: float | None = None
+    advanced: float | None = None
+    """When a worker last printed a new step."""
 
 
 Body = Union[Start, PhaseStart, StepStart, Exit, Note, Restart, AttemptStart, Progress, Verdict]
