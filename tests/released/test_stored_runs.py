@@ -45,6 +45,8 @@ def check_logs(box, runs):
         assert sorted(line for line in printed if line.startswith("[rank")) == sorted(ranks)
     report = json.loads(box.cli("report", "--json", runs["failure"]["status"]["id"], code=0).stdout)
     assert "bad batch" in (box.project / report["path"]).read_text()
+    assert [row["kind"] for row in report["lost_by_cause"]] == ["exit"]
+    assert report["seconds"]["setup"] > 0
 
 
 def check_resume(harness, runs):

@@ -6,25 +6,15 @@ from html.parser import HTMLParser
 
 import pytest
 
-from trainctl import Failure, LogLine, Status, UsageError
-from trainctl.agent.protocol.events import stamp
+from report.kit import WHERE, event, log
+from trainctl import Failure, Status, UsageError
 from trainctl.report.charts import plot
-from trainctl.report.metrics import Metrics
-from trainctl.report.page import LogDigest, render_page
-from trainctl.report.timeline import spans_of, time_by_phase
-from trainctl.runs.events import typed_events
+from trainctl.report.digest import LogDigest
+from trainctl.report.metrics import Series
+from trainctl.report.page import report_on
 from trainctl.runs.follow import Update
 
 MARKUP = '</pre><script>x</script><img src="x">'
-WHERE = {
-    "id": "i",
-    "name": "n",
-    "backend": "b",
-    "scheduler": "s",
-    "target": None,
-    "output_dir": "/o",
-    "created": 0,
-}
 MEGATRON = (
     " [2026-03-01 09:00:00] iteration {:8d}/  250000 | consumed samples:       205824 |"
     " elapsed time per iteration (ms): 1391.5 | learning rate: 1.507E-05 |"
@@ -46,18 +36,12 @@ class Page(HTMLParser):
         self.text += data
 
 
-def read(lines, *patterns, rank=0):
-    metrics = Metrics(patterns)
-    for line in lines:
-        metrics.read(line if isinstance(line, LogLine) else LogLine(text=line, rank=rank))
-    return metrics.series
-
-
-def event(kind, time, node=0, attempt=0, requeues=0, **fields):
-    where = {"node": node, "attempt": attempt, "requeues": requeues}
-    state = {"state": "failed" if "failure" in fields else "succeeded"}
-    (typed,) = typed_events([{"type": kind, "time": time, **where, **state, **fields}])
-    return typed
+def read(lines, *patterns, source="rank 0"):
+    digest = LogDigest(patterns)
+    digest.read(
+        [Update(lines=log((1, line) for line in lines).replace(b"rank 0", source.encode()))]
+    )
+    return digest.metrics.series
 
 
 def test_a_real_run_with_a_restart_and_markup_in_its_log(sandbox):
@@ -70,8 +54,11 @@ def test_a_real_run_with_a_restart_and_markup_in_its_log(sandbox):
     """
     sandbox.recipe(name="<b>&x", nodes=2, restarts=1, env={"MARKUP": MARKUP}, run=script)
     sandbox.cli("run", code=8)
-    path = json.loads(sandbox.cli("report", "--json", code=0).stdout)["path"]
-    with open(path, encoding="utf-8") as file:
+    report = json.loads(sandbox.cli("report", "--json", code=0).stdout)
+    assert 0 <= report["goodput"] < 1
+    assert [(row["kind"], row["failures"]) for row in report["lost_by_cause"]] == [("exit", 2)]
+    assert [row["host"] for row in report["lost_by_host"]] == [sandbox.status()["failure"]["host"]]
+    with open(report["path"], encoding="utf-8") as file:
         page = Page(file.read())
     assert {"script", "img", "link"}.isdisjoint(page.tags)
     assert {"src", "href"}.isdisjoint(page.attributes)
@@ -87,15 +74,26 @@ def test_a_real_run_with_a_restart_and_markup_in_its_log(sandbox):
 
 def test_megatrons_format():
     losses = [" lm loss: 2.373574E+00 |", "", " lm loss: NAN |"]
-    series = read([MEGATRON.format(201 + n, loss) for n, loss in enumerate(losses)], rank=63)
+    series = read(
+        [MEGATRON.format(201 + n, loss) for n, loss in enumerate(losses)], source="rank 63"
+    )
     assert (series["loss"].stretches, series["loss"].not_finite) == ([[(201, 2.373574)]], [203])
     assert series["step_time"].stretches == [[(step, 1.3915) for step in (201, 202, 203)]]
 
 
 def test_the_lowest_rank_speaks_for_all_and_a_rehearsal_for_none():
-    lines = [LogLine(text=f"step 1 loss {rank}", rank=rank) for rank in (2, 1, 3)]
-    lines.append(LogLine(text="step 1 loss 0", node=0, step="precompile"))
-    assert read(lines)["loss"].stretches == [[(1, 1)]]
+    lines = [(1, f"step 1 loss {rank}", f"rank {rank}") for rank in (2, 1, 3)]
+    digest = LogDigest()
+    digest.read([Update(lines=log([*lines, (1, "step 1 loss 0", "node 0 precompile")]))])
+    assert digest.metrics.series["loss"].stretches == [[(1, 1)]]
+
+
+def test_a_job_that_shrank_keeps_the_losses_of_its_earlier_last_rank():
+    events = [event("phase", 10 * n, attempt=n, phase="train") for n in (0, 1)]
+    lines = log([(1, "step 1 loss 5", "rank 63"), (11, "step 2 loss 4", "rank 47")])
+    digest = LogDigest()
+    digest.read([Update(lines=lines, events=events)])
+    assert digest.metrics.series["loss"].stretches == [[(1, 5), (2, 4)]]
 
 
 def test_a_users_pattern_may_count_steps_and_name_any_number():
@@ -103,7 +101,7 @@ def test_a_users_pattern_may_count_steps_and_name_any_number():
     assert series["accuracy"].stretches == [[(1, 0.5), (2, 0.75)]]
     for pattern in ("(", r"(?P<step>\d+) (\S+)"):
         with pytest.raises(UsageError, match="--pattern"):
-            Metrics([pattern])
+            LogDigest([pattern])
 
 
 @pytest.mark.parametrize(
@@ -117,39 +115,35 @@ def test_any_numbers_are_drawn_inside_the_plot(name, values):
 
 
 def test_a_long_series_is_thinned_and_keeps_its_spike():
-    lines = [f"step {n} loss {50 if n == 7777 else 2}" for n in range(20_000)]
-    drawn = plot("loss", read(lines)["loss"])
+    series = Series()
+    for step in range(50_000):
+        series.add(step, 50 if step == 7777 else 2)
+    assert sum(map(len, series.stretches)) <= 20_000
+    drawn = plot("loss", series)
     assert len(drawn.lines[0]) < 1300
     assert min(y for _, y in drawn.lines[0]) == drawn.y(50)
 
 
-def test_the_queue_after_a_killed_agent_is_not_training():
-    events = [
-        event("start", 10),
-        event("phase", 10, phase="compile"),
-        event("phase", 20, phase="train"),
-        event("start", 500, attempt=1, requeues=1),
-        event("phase", 500, attempt=1, requeues=1, phase="train"),
-        event("verdict", 600, attempt=1, requeues=1),
-    ]
-    spans = spans_of(events, [10, 20, 100, 499.9995, 500, 600], 600)
-    assert time_by_phase(spans, 600) == {"waiting": 410, "compile": 10, "train": 180}
+def test_a_pattern_that_never_ends_is_given_up(monkeypatch):
+    monkeypatch.setattr("trainctl.report.digest._PATIENCE", 0.02)
+    digest = LogDigest(step_pattern=r"(\w+ ?)+: (?P<step>\d+)")
+    digest.read([Update(lines=log([(1, "a" * 80)]))])
+    assert "too slow" in digest.warnings[0]
 
 
-def test_the_silence_of_a_hang_is_lost_time():
-    hang = {"kind": "hang", "message": "m"}
+def test_a_chattering_hang_is_drawn_from_its_last_step():
     events = [
         event("phase", 0, phase="train"),
         event("phase", 700, phase="stop"),
-        event("restart", 700, attempt=1, failure=hang),
+        event("restart", 700, attempt=1, failure={"kind": "hang", "message": "m"}),
         event("phase", 700, attempt=1, phase="train"),
         event("verdict", 1000, attempt=1),
     ]
-    digest = LogDigest([])
-    lines = b"".join(stamp(time) + b"[rank 0] x\n" for time in (50, 100, 699, 800))
+    digest = LogDigest()
+    lines = log([(100, "step 1"), (200, "x"), (699, "x")])
     digest.read([Update(lines=lines, events=events)])
-    text = Page(render_page(Status(nodes=1, state="succeeded", **WHERE), digest)).text
-    assert "hung 10m" in text and "training, 40.0%" in text
+    status = Status(nodes=1, state="succeeded", **WHERE)
+    assert "attempt 1: hung 10m" in Page(report_on(status, digest).page).text
 
 
 def test_a_large_job_draws_a_sample_with_the_node_that_failed():
@@ -159,6 +153,6 @@ def test_a_large_job_draws_a_sample_with_the_node_that_failed():
     digest = LogDigest([])
     digest.read([Update(events=events)])
     status = Status(nodes=1024, state="failed", failure=Failure(**cause), **WHERE)
-    text = Page(render_page(status, digest)).text
+    text = Page(report_on(status, digest).page).text
     assert len(re.findall(r"node \d+, attempt 1: train 8s", text)) == 129
     assert "node 777, attempt 1" in text and "129 of 1024 nodes" in text

@@ -34,14 +34,15 @@ def command(
     patterns: tuple[str, ...],
     as_json: bool,
 ) -> None:
-    """Write one HTML page: timeline, time lost, loss, and the failure.
+    """Write one HTML page: goodput, timeline, loss, and the failure.
 
     RUN is an id or a unique prefix; by default the newest run.
     """
     if as_json and output == "-":
         raise UsageError("--json and `--output -` both want stdout; name a file")
     run = catalog.find(run_id)
-    page = build_report(run, patterns, warn).encode(errors="replace")
+    report = build_report(run, patterns, warn)
+    page = report.page.encode(errors="replace")
     if output == "-":
         write_all(1, page)
         return
@@ -53,6 +54,6 @@ def command(
             f"cannot write {path}: {error.strerror}; choose another --output"
         ) from None
     if as_json:
-        print_json({"id": run.info.id, "path": str(path.absolute())})
+        print_json({"id": run.info.id, "path": str(path.absolute()), **report.figures()})
     else:
         click.echo(path)

@@ -10,11 +10,12 @@ import attrs
 
 from trainctl.model.fields import format_duration
 from trainctl.report.metrics import Series
+from trainctl.report.thinning import Point, thinned
 from trainctl.report.timeline import Span
 
-Point = tuple[float, float]
-
 _MOST_ROWS = 128
+_NODES_TOP = 54.0
+"""Below the row of the whole job."""
 _MOST_POINTS = 1200
 _TIME_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200, 86400)
 
@@ -75,12 +76,13 @@ def plot(name: str, series: Series) -> Plot:
     steps = [step for step, _ in points] + series.not_finite
     values = sorted(_bounded(value) for _, value in points) or [0]
     low, high = values[0], values[-1]
-    notes = [f"last {points[-1][1]:.6g}" if points else "never a finite number"]
+    notes = [f"last {series.last:.6g}" if points else "never a finite number"]
     if name == "step_time" and points:
-        median = values[len(values) // 2]
+        typical = [_bounded(value) for value in series.typical]
+        median = typical[len(typical) // 2]
         notes = [f"median {median:.4g} s"]
         # The first steps warm up, and would flatten all the others.
-        if high > (cap := max(3 * median, values[int(len(values) * 0.95)])):
+        if high > (cap := max(3 * median, typical[int(len(typical) * 0.95)])):
             notes.append(f"the longest, {high:.4g} s, may run off the top")
             high = cap
         low = min(low, 0)
@@ -104,7 +106,7 @@ def plot(name: str, series: Series) -> Plot:
         y=y,
         x_ticks=[(x(tick), f"{tick:,.0f}") for tick in x.ticks(x_step)],
         y_ticks=[(y(v), f"{v if abs(v) > step / 2 else 0:.6g}") for v in y_values],
-        lines=[[(x(s), y(v)) for s, v in _thinned(line, share)] for line in series.stretches],
+        lines=[[(x(s), y(v)) for s, v in thinned(line, share)] for line in series.stretches],
         not_finite=sorted({x(step) for step in series.not_finite}),
     )
 
@@ -121,23 +123,13 @@ def _round_step(least: float) -> float:
     return next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power >= least)
 
 
-def _thinned(points: list[Point], most: int) -> list[Point]:
-    """Keeps each bucket's lowest and highest point, so that no spike is lost."""
-    if len(points) <= most:
-        return points
-    width = math.ceil(2 * len(points) / most)
-    buckets = (points[at : at + width] for at in range(0, len(points), width))
-    extremes = (pick(bucket, key=lambda p: p[1]) for bucket in buckets for pick in (min, max))
-    return sorted({points[0], *extremes, points[-1]})
-
-
 def timeline(spans: Sequence[Span], start: float, end: float, blamed: Collection[int]) -> Timeline:
     x = Axis(start, end, 64, 940)
     nodes = sorted({span.node for span in spans})
     stride = math.ceil(len(nodes) / _MOST_ROWS)
     nodes = sorted({*nodes[::stride], *(node for node in nodes if node in blamed)})
     height = max(min(24, 448 // len(nodes)), 4)
-    rows = {node: 22.0 + index * height for index, node in enumerate(nodes)}
+    rows = {node: _NODES_TOP + index * height for index, node in enumerate(nodes)}
 
     first: dict[int, float] = {}
     for span in spans:
@@ -155,7 +147,7 @@ def timeline(spans: Sequence[Span], start: float, end: float, blamed: Collection
     return Timeline(
         x=x,
         ticks=[(x(start + offset), duration(offset)) for offset in offsets],
-        top=22,
+        top=_NODES_TOP,
         row_height=height,
         rows=rows,
         labelled=nodes[:: 2 ** max(math.ceil(math.log2(14 / height)), 0)],

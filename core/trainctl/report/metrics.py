@@ -1,100 +1,126 @@
-"""Numbers read from the job's own log lines."""
+"""The numbers to plot, as the job's own log lines give them."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping
 
-import attrs
-
+from trainctl.agent.logs.step_formats import number
 from trainctl.errors import UsageError
-from trainctl.runs.log_lines import LogLine
+from trainctl.report.thinning import Point, Sample, thinned
 
-_NUMBER = r"[-+]?(?:\d+\.?\d*(?:[eE][-+]?\d+)?|nan|inf)"
-_KNOWN_FORMATS = (
-    # Megatron-LM. It leaves the loss out of a step that it skipped.
-    rf"iteration\s+(?P<step>\d+)/\s*\d+ \|.*?elapsed time per iteration \(ms\): "
-    rf"(?P<step_time_ms>{_NUMBER})(?:.*?\| lm loss: (?P<loss>(?i:{_NUMBER})))?",
-    rf"step(?<!\wstep)[ :=]+(?P<step>\d+)[ ,|]+loss[ :=]+(?P<loss>{_NUMBER})"
-    rf"(?:[ ,|]+step_time[ :=]+(?P<step_time>{_NUMBER}))?",
-)
+Source = tuple[bool, int]
+"""A process: a rank's number, or after True a node's. The lowest rank sorts first."""
+
+_MOST_POINTS = 20_000
+_MOST_STRETCHES = 200
+_MOST_SAMPLED = 2000
 
 
-@attrs.define
 class Series:
-    """One number as one process printed it. A restart that goes back begins a new stretch."""
+    """One number over the steps. A restart that goes back begins a new stretch."""
 
-    source: tuple[bool, int]
-    stretches: list[list[tuple[float, float]]] = attrs.Factory(list)
-    not_finite: list[float] = attrs.Factory(list)
-    """The steps at which it was NaN or infinite."""
+    def __init__(self) -> None:
+        self.stretches: list[list[Point]] = []
+        self.last: float | None = None
+        self._sample = Sample(_MOST_SAMPLED)
+        self._not_finite = Sample(_MOST_SAMPLED)
+        self._step = 0.0
+        self._held = 0
+
+    @property
+    def not_finite(self) -> list[float]:
+        """Steps at which it was NaN or infinite, with the first."""
+        return [step for step, _ in self._not_finite.points]
+
+    @property
+    def typical(self) -> list[float]:
+        """An even sample of its values, sorted. The stretches of a long run keep only extremes."""
+        return sorted(value for _, value in self._sample.points)
 
     def add(self, step: float | None, value: float) -> None:
-        last = self.stretches[-1][-1][0] if self.stretches else None
-        if step is None:
-            step = max(last or 0, *self.not_finite[-1:], 0) + 1
+        self._step = step = self._step + 1 if step is None else step
         if not math.isfinite(value):
-            self.not_finite.append(step)
-        elif last is None or step < last:
-            self.stretches.append([(step, value)])
-        else:
-            self.stretches[-1].append((step, value))
+            self._not_finite.add((step, value))
+            return
+        if not self.stretches or step < self.stretches[-1][-1][0]:
+            self.stretches.append([])
+        self.stretches[-1].append((step, value))
+        self._sample.add((step, value))
+        self.last = value
+        self._held += 1
+        if self._held > _MOST_POINTS or len(self.stretches) > _MOST_STRETCHES:
+            self._thin()
+
+    def _thin(self) -> None:
+        if len(self.stretches) > _MOST_STRETCHES:  # Such as a step that starts again each epoch.
+            self.stretches = self.stretches[::2]
+        share = _MOST_POINTS // 4 // len(self.stretches)
+        self.stretches = [thinned(stretch, share) for stretch in self.stretches]
+        self._held = sum(map(len, self.stretches))
+
+
+class _Chooser:
+    """One number's series, from the lowest process that prints it as each attempt begins."""
+
+    def __init__(self) -> None:
+        self._series = Series()
+        self._attempt: object = None
+        self._speaker: Source | None = None
+        self._undecided: list[tuple[float | None, float]] | None = []
+
+    def add(self, attempt: object, source: Source, step: float | None, value: float) -> None:
+        if attempt != self._attempt:  # A job that shrank may print from another rank.
+            self.settled()
+            self._attempt, self._speaker, self._undecided = attempt, None, []
+        if self._undecided is None:
+            if source == self._speaker:
+                self._series.add(step, value)
+        elif self._speaker is None or source < self._speaker:
+            self._speaker, self._undecided = source, [(step, value)]
+        elif source == self._speaker:
+            self._undecided.append((step, value))
+            if len(self._undecided) > _MOST_SAMPLED:
+                self.settled()
+
+    def settled(self) -> Series:
+        for step, value in self._undecided or ():
+            self._series.add(step, value)
+        self._undecided = None
+        return self._series
 
 
 class Metrics:
-    """The series that a set of patterns finds in a log."""
+    """The series of a run."""
 
-    def __init__(self, patterns: Sequence[str]) -> None:
-        self.series: dict[str, Series] = {}
-        self._own = [_compile(pattern) for pattern in patterns]
-        self._known = [re.compile(pattern) for pattern in _KNOWN_FORMATS]
-        self._matched: set[re.Pattern[str]] = set()
+    def __init__(self) -> None:
+        self._choosers: defaultdict[str, _Chooser] = defaultdict(_Chooser)
+
+    def add(
+        self, attempt: object, source: Source, step: float | None, numbers: Mapping[str, float]
+    ) -> None:
+        for name, value in numbers.items():
+            self._choosers[name].add(attempt, source, step, value)
 
     @property
-    def unmatched(self) -> list[str]:
-        return [pattern.pattern for pattern in self._own if pattern not in self._matched]
-
-    def matches(self, text: str) -> bool:
-        """Much cheaper than making a LogLine to `read`."""
-        for pattern in self._own or self._known:  # noqa: SIM110
-            if pattern.search(text):
-                return True
-        return False
-
-    def read(self, line: LogLine) -> None:
-        if line.step:  # A rehearsal's loss is not the run's.
-            return
-        for pattern in self._own or self._known:
-            if match := pattern.search(line.text):
-                source = (line.rank is None, (line.node if line.rank is None else line.rank) or 0)
-                if self._add(source, match.groupdict()):
-                    self._matched.add(pattern)
-
-    def _add(self, source: tuple[bool, int], groups: dict[str, str | None]) -> bool:
-        numbers = {name: n for name, text in groups.items() if (n := _number(text)) is not None}
-        step = numbers.pop("step", None)
-        if step is not None and not abs(step) < 1e15:
-            return False
-        if "step_time_ms" in numbers:
-            numbers["step_time"] = numbers.pop("step_time_ms") / 1000
-        for name, value in numbers.items():
-            # Where every rank prints it, the lowest speaks for all.
-            if name not in self.series or source < self.series[name].source:
-                self.series[name] = Series(source)
-            if source == self.series[name].source:
-                self.series[name].add(step, value)
-        return bool(numbers)
+    def series(self) -> dict[str, Series]:
+        return {name: chooser.settled() for name, chooser in self._choosers.items()}
 
 
-def _number(text: str | None) -> float | None:
-    try:
-        return float(text.rstrip(",;")) if text else None
-    except ValueError:
-        return None
+def numbers_in(match: re.Match[str]) -> tuple[float | None, dict[str, float]]:
+    """The step, and the other groups of a `--pattern` that hold numbers."""
+    found = {name: n for name, text in match.groupdict().items() if (n := number(text)) is not None}
+    step = found.pop("step", None)
+    if step is not None and not abs(step) < 1e15:
+        return None, {}
+    if "step_time_ms" in found:
+        found["step_time"] = found.pop("step_time_ms") / 1000
+    return step, found
 
 
-def _compile(pattern: str) -> re.Pattern[str]:
+def compile_pattern(pattern: str) -> re.Pattern[str]:
     try:
         compiled = re.compile(pattern)
     except re.error as error:

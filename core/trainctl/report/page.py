@@ -2,35 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from datetime import datetime
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 
 import attrs
 
-from trainctl.agent.protocol.events import Event, Note, PhaseStart, Restart
+from trainctl.agent.protocol.events import Event, Note, PhaseStart, Restart, Start
 from trainctl.agent.protocol.verdicts import Verdict
 from trainctl.errors import TrainctlError
 from trainctl.model.status import Failure, Status
+from trainctl.model.step_pattern import step_pattern
 from trainctl.report import charts
-from trainctl.report.metrics import Metrics
-from trainctl.report.timeline import (
-    phase_times,
-    spans_of,
-    time_by_phase,
-    with_hangs,
-)
+from trainctl.report.digest import LogDigest
+from trainctl.report.goodput import Account, Evidence, account_for
+from trainctl.report.timeline import Span, phase_times, spans_of, with_hangs
 from trainctl.runs import wording
 from trainctl.runs.attempts import Attempts
 from trainctl.runs.events import of_kind
 from trainctl.runs.follow import Update
-from trainctl.runs.log_lines import LogLine, parse_line
 from trainctl.runs.tracker import Tracker
 from trainctl.scheduler import Observation
 from trainctl.templating import render_template
 
-_LAST_LINES = 40
 _LONGEST_LINE = 2000
 
 
@@ -44,46 +39,30 @@ class FailedAttempt:
     outcome: str
 
 
-class LogDigest:
-    """What one pass over the logs keeps."""
+@attrs.frozen
+class Report:
+    """The page, and the account of the time that it shows."""
 
-    def __init__(self, patterns: Sequence[str]) -> None:
-        self.metrics = Metrics(patterns)
-        self.last_lines: deque[LogLine] = deque(maxlen=_LAST_LINES)
-        self._events: dict[Event, None] = {}
-        self._stamps: dict[str, str] = {}
+    page: str
+    account: Account
 
-    def read(self, updates: Iterable[Update]) -> None:
-        for update in updates:
-            self._events.update(dict.fromkeys(update.events))
-            lines = update.lines.decode(errors="replace").split("\n")[:-1]
-            self.last_lines.extend(map(parse_line, lines[-_LAST_LINES:]))
-            previous = None
-            for line in lines:
-                head, _, text = line.partition("] ")
-                if self.metrics.matches(text):
-                    self.metrics.read(parse_line(line))
-                if head != previous:
-                    previous = head
-                    self._note_time(parse_line(line))
+    def figures(self) -> dict[str, object]:
+        """What `report --json` says of the time."""
 
-    def _note_time(self, line: LogLine) -> None:
-        if line.time and not line.step:  # One a second is enough, and bounds the memory.
-            self._stamps[line.time[:19]] = line.time
+        def rows(key: str, name: Callable[[Failure], str | None]) -> list[dict[str, object]]:
+            losses = self.account.losses(name)
+            return [{key: x.name, "failures": x.failures, "seconds": x.seconds} for x in losses]
 
-    @property
-    def events(self) -> list[Event]:
-        return sorted(self._events, key=lambda event: event.time)
-
-    @property
-    def printed(self) -> list[float]:
-        """When the workers printed."""
-        stamps = sorted(self._stamps.values())
-        return [datetime.fromisoformat(stamp[:-1] + "+00:00").timestamp() for stamp in stamps]
+        return {
+            "goodput": self.account.goodput,
+            "seconds": self.account.seconds,
+            "lost_by_cause": rows("kind", _kind),
+            "lost_by_host": rows("host", _host),
+        }
 
 
-def build_report(run: Tracker, patterns: Sequence[str], warn: Callable[[str], None]) -> str:
-    digest = LogDigest(patterns)
+def build_report(run: Tracker, patterns: Sequence[str], warn: Callable[[str], None]) -> Report:
+    digest = LogDigest(patterns, _step_pattern(run))
     status = run.status()
     notes = []
     try:
@@ -91,25 +70,34 @@ def build_report(run: Tracker, patterns: Sequence[str], warn: Callable[[str], No
         digest.read([Update(events=run.events())])
     except TrainctlError as error:
         notes.append(f"the logs could not be read in full: {error}")
-    notes += [f"no log line gave a number for {pattern!r}" for pattern in digest.metrics.unmatched]
+    notes += digest.warnings
     for note in notes:
         warn(note)
-    return render_page(status, digest, notes)
+    return report_on(status, digest, notes)
 
 
-def render_page(status: Status, digest: LogDigest, notes: Sequence[str] = ()) -> str:
+def report_on(status: Status, digest: LogDigest, notes: Sequence[str] = ()) -> Report:
     events, printed = digest.events, digest.printed
     signs = sorted([*printed, *(event.time for event in events)])
-    if not status.done:
-        signs.append(time.time())
-    attempts = Attempts(status.nodes, Observation(state="ended"), events)
+    now = [] if status.done else [time.time()]
     start = min([status.created, *signs[:1]])
-    end = max([status.ended or start, *signs[-1:]])
+    end = max([status.ended or start, *signs[-1:], *now])
+    attempts = Attempts(status.nodes, Observation(state="ended"), events)
     failed_attempts = _failed_attempts(attempts, status)
-    hung = [failed.attempt for failed in failed_attempts if failed.failure.kind == "hang"]
-    spans = with_hangs(spans_of(events, signs, end), hung, printed)
-    seconds = time_by_phase(spans, end - start)
-    blamed = {failed.failure.node for failed in failed_attempts if failed.failure.node is not None}
+    failures = {failed.attempt - 1: failed.failure for failed in failed_attempts}
+    evidence = Evidence(
+        start=start,
+        end=end,
+        events=events,
+        printed=printed,
+        steps=digest.steps(),
+        failures=failures,
+        is_queued=status.state == "pending",
+    )
+    account = account_for(evidence)
+    spans = spans_of(events, [*signs, *now] if status.state == "running" else signs, end)
+    spans = with_hangs(spans, _hung_since(account))
+    blamed = {failure.node for failure in failures.values() if failure.node is not None}
     series = sorted(digest.metrics.series.items(), key=lambda item: (item[0] != "loss", item[0]))
     page = render_template(
         "trainctl.report",
@@ -117,9 +105,9 @@ def render_page(status: Status, digest: LogDigest, notes: Sequence[str] = ()) ->
         status=status,
         submitted=time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(status.created)),
         start=start,
-        total=sum(seconds.values()),
-        training=seconds.get("train", 0),
-        seconds=seconds,
+        total=end - start,
+        account=account,
+        losses={"Cause": account.losses(_kind), "Host": account.losses(_host)},
         timeline=charts.timeline(spans, start, end, blamed) if spans else None,
         phases=phase_times(spans),
         failed_attempts=failed_attempts,
@@ -129,9 +117,44 @@ def render_page(status: Status, digest: LogDigest, notes: Sequence[str] = ()) ->
         duration=charts.duration,
         facts=wording.description(status),
         place=wording.place,
-        hosts={number + 1: hosts for number, hosts in attempts.hosts().items()},
+        host_of=_host_finder(events),
     )
-    return wording.printable_lines(page)
+    return Report(wording.printable_lines(page), account)
+
+
+def _kind(failure: Failure) -> str:
+    return failure.kind
+
+
+def _host(failure: Failure) -> str | None:
+    return failure.host
+
+
+def _step_pattern(run: Tracker) -> str | None:
+    """The recipe's. An old record has none, and in another a masked secret may have spoilt it."""
+    with contextlib.suppress(LookupError, TypeError, ValueError):
+        pattern: str = (run.record.description or {})["recipe"]["progress"]["pattern"]
+        step_pattern(pattern)
+        return pattern
+    return None
+
+
+def _hung_since(account: Account) -> dict[int, float]:
+    """By attempt, counted from 1."""
+    return {
+        attempt + 1: period.start
+        for attempt, failure in account.failures.items()
+        for period in account.periods
+        if (failure.kind, period.use, period.lost_to) == ("hang", "detection", attempt)
+    }
+
+
+def _host_finder(events: Sequence[Event]) -> Callable[[Span], str | None]:
+    """By each agent's own word: a member's index is not its rank, by which attempts list hosts."""
+    starts: defaultdict[int, list[tuple[float, str | None]]] = defaultdict(list)
+    for event, start in of_kind(Start, events):
+        starts[event.node].append((event.time, start.host))
+    return lambda span: next((h for at, h in reversed(starts[span.node]) if at <= span.start), None)
 
 
 def _failed_attempts(attempts: Attempts, status: Status) -> list[FailedAttempt]:
@@ -144,7 +167,7 @@ def _failed_attempts(attempts: Attempts, status: Status) -> list[FailedAttempt]:
     if status.failure:
         numbered[last] = attempts.placed(status.failure, last)
 
-    restarted = {event.attempt - 1 for event, _ in of_kind(Restart, events)}
+    restarted = {event.attempt - 1: event.requeues for event, _ in of_kind(Restart, events)}
     rows = []
     for number, failure in sorted(numbered.items()):
         own = [event for event in events if event.attempt == number]
@@ -153,6 +176,8 @@ def _failed_attempts(attempts: Attempts, status: Status) -> list[FailedAttempt]:
             outcome = "ended the run"
         elif number in restarted:
             outcome = "restarted in place"
+            if own and restarted[number] > own[-1].requeues:
+                outcome = "node replaced" if failure.host else "resumed"
         else:
             outcome = "requeued" if own else "went on"
         rows.append(

@@ -1,12 +1,11 @@
-"""Where the time went, from the agents' events."""
+"""Each node's phases, from the agents' events."""
 
 from __future__ import annotations
 
 import bisect
-import itertools
 import statistics
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 
@@ -14,7 +13,9 @@ from trainctl.agent.protocol.events import Event, PhaseStart, Start
 from trainctl.agent.protocol.verdicts import Verdict
 from trainctl.runs.events import of_kind
 
-WAITING = "waiting"
+AttemptKey = tuple[int, int]
+"""The count of requeues, and the attempt's number."""
+
 HUNG = "hung"
 _BEFORE_JOINING = ("unpack", "join")
 
@@ -45,15 +46,21 @@ class PhaseTimes:
     slowest: Span
 
 
-def attempt_keys(events: Sequence[Event]) -> list[tuple[int, int]]:
+def attempt_keys(events: Sequence[Event]) -> list[AttemptKey]:
     """In order. Until it has joined, only node 0 knows which attempt this is."""
     phases = list(of_kind(PhaseStart, events))
     sure = [(e, start) for e, start in phases if e.node == 0 or start.phase not in _BEFORE_JOINING]
     return sorted({attempt_key(event) for event, _ in sure or phases})
 
 
-def attempt_key(event: Event) -> tuple[int, int]:
+def attempt_key(event: Event) -> AttemptKey:
     return event.requeues, event.attempt
+
+
+def last_sign_before(signs_of_life: Sequence[float], limit: float) -> float:
+    # A line's stamp is cut to the millisecond, so it may precede its own event.
+    index = bisect.bisect_left(signs_of_life, limit - 0.01)
+    return signs_of_life[index - 1] if index else 0
 
 
 def spans_of(events: Sequence[Event], signs_of_life: Sequence[float], end: float) -> list[Span]:
@@ -75,9 +82,7 @@ def spans_of(events: Sequence[Event], signs_of_life: Sequence[float], end: float
             else:
                 later = (time for time, n in starts if n > event.requeues)
                 limit = min(next(later, end + 1), following.time if following else end + 1)
-                # A line's stamp is cut to the millisecond, so it may precede its own event.
-                index = bisect.bisect_left(signs_of_life, limit - 0.01)
-                until = signs_of_life[index - 1] if index else 0
+                until = last_sign_before(signs_of_life, limit)
             _, attempt = keys[min(bisect.bisect_left(keys, attempt_key(event)), len(keys) - 1)]
             spans.append(
                 Span(
@@ -91,31 +96,16 @@ def spans_of(events: Sequence[Event], signs_of_life: Sequence[float], end: float
     return spans
 
 
-def with_hangs(
-    spans: list[Span], attempts: Collection[int], printed: Sequence[float]
-) -> list[Span]:
-    """In an attempt that hung, training ended where the longest silence of the workers began."""
-    for attempt in attempts:
-        training = [span for span in spans if (span.attempt, span.phase) == (attempt, "train")]
-        if not training:
-            continue
-        start, end = min(s.start for s in training), max(s.end for s in training)
-        times = [start, *(time for time in printed if start < time < end), end]
-        since, _ = max(itertools.pairwise(times), key=lambda gap: gap[1] - gap[0])
-        spans = [span for span in spans if (span.attempt, span.phase) != (attempt, "train")]
-        for span in training:
-            cut = min(max(since, span.start), span.end)
-            spans += [attrs.evolve(span, end=cut), attrs.evolve(span, phase=HUNG, start=cut)]
-    return sorted(spans, key=lambda span: (span.node, span.start))
-
-
-def time_by_phase(spans: Sequence[Span], total: float) -> dict[str, float]:
-    """The first node's view. Nodes meet at barriers, so it is the job's too."""
-    seconds: defaultdict[str, float] = defaultdict(float)
+def with_hangs(spans: Sequence[Span], hung_since: Mapping[int, float]) -> list[Span]:
+    """In each attempt that hung, training ended at that time."""
+    parts = []
     for span in spans:
-        if span.node == spans[0].node:
-            seconds[span.phase] += span.seconds
-    return {WAITING: max(total - sum(seconds.values()), 0), **seconds}
+        if span.phase == "train" and span.attempt in hung_since:
+            cut = min(max(hung_since[span.attempt], span.start), span.end)
+            parts += [attrs.evolve(span, end=cut), attrs.evolve(span, phase=HUNG, start=cut)]
+        else:
+            parts.append(span)
+    return parts
 
 
 def phase_times(spans: Sequence[Span]) -> list[PhaseTimes]:

@@ -18,8 +18,10 @@ _NAME = re.compile(r"node(\d+)-(\d+)(?:-attempt(\d+)\.log|\.events)")
 # What plugins may count on in every event, of whatever type or release.
 _ENVELOPE: dict[str, type | tuple[type, ...]] = {"type": str, "time": (int, float), "node": int}
 _READ_BUDGET = 4 << 20
-# Above the longest line that an agent writes, so that every read makes progress.
-_SMALLEST_READ = 256 << 10
+_LARGEST_BUDGET = 12 << 20
+# Above the longest line that an agent writes, so that a read of this much makes progress.
+_WHOLE_LINE = 256 << 10
+_SMALLEST_READ = 4 << 10
 
 
 class SpoolFiles(Protocol):
@@ -82,16 +84,26 @@ class SpoolReader:
         }
         if not unread:
             return b""
-        share = max(_READ_BUDGET // len(unread), _SMALLEST_READ)
-        read = self._files.read({n: (at, min(size, share)) for n, (at, size) in unread.items()})
-        chunks = {name: _whole_lines(read.get(name, b"")) for name in unread}
+        lengths = _shares({name: size for name, (_, size) in unread.items()})
+        chunks = self._read_lines(lengths)
+        if longer := {
+            name: min(unread[name][1], _WHOLE_LINE)
+            for name, chunk in chunks.items()
+            if not chunk and lengths[name] < min(unread[name][1], _WHOLE_LINE)
+        }:
+            lengths |= longer
+            chunks |= self._read_lines(longer)
         # Where a file was cut short, the others' later lines wait for the next read.
-        ends = [_last_stamp(c) for name, c in chunks.items() if c and unread[name][1] > share]
+        ends = [_last_stamp(c) for n, c in chunks.items() if c and unread[n][1] > lengths[n]]
         if ends and len(chunks) > 1:
             chunks = {name: _up_to(chunk, min(ends)) for name, chunk in chunks.items()}
         for name, chunk in chunks.items():
             self._offsets[name] = unread[name][0] + len(chunk)
         return _merge([chunk for chunk in chunks.values() if chunk])
+
+    def _read_lines(self, lengths: Mapping[str, int]) -> dict[str, bytes]:
+        read = self._files.read({n: (self._offsets.get(n, 0), size) for n, size in lengths.items()})
+        return {name: _whole_lines(read.get(name, b"")) for name in lengths}
 
     def _logs_in_order(self, sizes: Mapping[str, int]) -> list[str]:
         logs = [
@@ -102,6 +114,13 @@ class SpoolReader:
             and (self._nodes is None or int(match[1]) in self._nodes)
         ]
         return [name for *_, name in sorted(logs)]
+
+
+def _shares(unread: Mapping[str, int]) -> dict[str, int]:
+    """How much to read of each file: in proportion, so that all advance by about the same time."""
+    budget = min(max(_READ_BUDGET, len(unread) * _WHOLE_LINE), _LARGEST_BUDGET)
+    total, least = sum(unread.values()), max(_READ_BUDGET // len(unread), _SMALLEST_READ)
+    return {name: min(size, max(budget * size // total, least)) for name, size in unread.items()}
 
 
 def _whole_lines(data: bytes) -> bytes:
