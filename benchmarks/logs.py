@@ -1,21 +1,52 @@
-"""A million log lines against `torchrun --tee`, and the agent's memory under a flood."""
+"""A million log lines against a file and `torchrun --tee`; what `progress` costs; and memory."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import pty
 import re
+import statistics
 import subprocess
 import time
 from collections.abc import Sequence
 
-from common import Figure, free_port, medians, sandbox, show
+from common import Figure, free_port, medians, sandbox, show, timed
 
 from trainctl.testing import Sandbox, eventually
 
 LINES = 1_000_000
 PRINT = f"for n in range({LINES // 2}): print(f'step {{n}} | loss 1.2345 | lr 3.0e-4 | grad 0.98')"
+OWN_PATTERN = r"step (?P<step>\d+) \| loss (?P<loss>\S+)"
+WATCHED = {"timeout": "10m", "fail_on_nan": True}
+PROGRESS = {
+    "": {},
+    ", with progress": WATCHED,
+    ", with a pattern": {**WATCHED, "pattern": OWN_PATTERN},
+    ", a pattern never met": {**WATCHED, "pattern": r"it (?P<step>\d+): nll (?P<loss>\S+)"},
+}
+TIMED = """\
+import os, time
+start = time.perf_counter()
+{}
+with open("{}" + os.environ["RANK"], "w") as file:
+    file.write(str(time.perf_counter() - start))
+"""
+STEPS = """\
+import os, time
+def agents_seconds():
+    tasks = f"/proc/{{os.getppid()}}/task"
+    counts = (open(f"{{tasks}}/{{task}}/schedstat").read() for task in os.listdir(tasks))
+    return sum(int(each.split()[0]) for each in counts) / 1e9
+time.sleep(1)
+before, start = agents_seconds(), time.perf_counter()
+for n in range(100):
+    sum(range(2_000_000))
+    print(f"step {{n}} | loss 1.2345 | lr 3.0e-4 | grad 0.98")
+seconds = time.perf_counter() - start
+open("{}", "w").write(f"{{seconds / 100}} {{(agents_seconds() - before) / seconds}}")
+"""
 # 1 GB as ordinary lines, 200 MB as one line, and ten million empty lines.
 FLOOD = """\
 yes "$(printf %099d 0)" | head -c 1000000000 || :
@@ -56,6 +87,57 @@ def _speed() -> Figure:
     return Figure("a million lines / torchrun --tee", ours / theirs, 0.5, detail=detail)
 
 
+def _against_a_file() -> list[Figure]:
+    """The workers' own time. Both sides write unbuffered, as a job's workers do."""
+    with sandbox() as box:
+        box.write("t.py", TIMED.format(PRINT, box.root / "seconds"))
+
+        def slowest() -> float:
+            return max(float((box.root / f"seconds{rank}").read_text()) for rank in (0, 1))
+
+        def to_files() -> float:
+            script = "for r in 0 1; do RANK=$r python -u t.py > ../log$r & done; wait"
+            timed(["bash", "-c", script], box)
+            return slowest()
+
+        def logged(progress: dict[str, object]) -> float:
+            box.recipe(procs_per_node=2, run=["python", "-u", "t.py"], progress=progress)
+            box.cli("run", code=0, stdout=subprocess.DEVNULL)
+            return slowest()
+
+        trials = [functools.partial(logged, progress) for progress in PROGRESS.values()]
+        theirs, *ours = medians(to_files, *trials, rounds=3)
+    return [
+        Figure(
+            f"a million lines / a file{name}", t / theirs, 1.5, "x", f"{t:.2f} s, {theirs:.2f} s"
+        )
+        for name, t in zip(PROGRESS, ours, strict=True)
+    ]
+
+
+def _cost_of_a_step() -> list[Figure]:
+    """The agent's whole use of a core bounds the cost, where noise hides the ratio."""
+    with sandbox() as box:
+        box.write("t.py", STEPS.format(box.root / "timing"))
+        shares: dict[bool, list[float]] = {False: [], True: []}
+
+        def step_seconds(progress: dict[str, object]) -> float:
+            box.recipe(run=["python", "t.py"], progress=progress)
+            box.cli("run", code=0)
+            seconds, share = map(float, (box.root / "timing").read_text().split())
+            shares[bool(progress)].append(100 * share)
+            return seconds
+
+        watched = {**WATCHED, "pattern": OWN_PATTERN}
+        plain, ours = medians(lambda: step_seconds({}), lambda: step_seconds(watched))
+    without, share = map(statistics.median, shares.values())
+    detail = f"{1000 * ours:.2f} ms against {1000 * plain:.2f} ms"
+    return [
+        Figure("a step with progress / without", ours / plain, 1.01, detail=detail),
+        Figure("agent's use of a core meanwhile", share, None, "%", f"{without:.2f}% without"),
+    ]
+
+
 def _stalled_reader() -> Figure:
     with sandbox() as box:
         report = box.root / "seconds"
@@ -91,7 +173,7 @@ def _memory() -> Figure:
 
 
 def measure() -> list[Figure]:
-    return [_speed(), _stalled_reader(), _memory()]
+    return [_speed(), *_against_a_file(), *_cost_of_a_step(), _stalled_reader(), _memory()]
 
 
 if __name__ == "__main__":

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from trainctl import Failure, Observation, RunInfo
 from trainctl.agent.protocol.verdicts import Verdict
-from trainctl.report.page import LogDigest, render_page
+from trainctl.report.digest import LogDigest
+from trainctl.report.page import report_on
 from trainctl.runs.events import typed_events
 from trainctl.runs.follow import Update
 from trainctl.runs.result import decide, status_of
@@ -257,7 +258,7 @@ def test_no_malformed_event_causes_a_traceback_or_a_success(data, state):
     digest = LogDigest([])
     digest.read([Update(events=typed_events(events))])
     if data.draw(st.integers(0, 9)) == 0:  # A page takes a while to make.
-        render_page(status, digest)
+        report_on(status, digest)
 
 
 def test_a_cancel_that_no_agent_saw_has_the_usual_exit_code():
