@@ -110,7 +110,10 @@ class Attempt:
                 if child.code is not None:
                     self._service_ended(name, child)
             prompted = self._run.stop or self._run.cut_off
-            for rank, child in self._log_exits():
+            exits = self._log_exits()
+            if not prompted and (diverged := self._diverged()):
+                self._complain(diverged)
+            for rank, child in exits:
                 if child.code == 128 + signal.SIGTERM and not self._grade:
                     # A scheduler may signal the workers a moment before the agent.
                     prompted = processes.wait(lambda: self._run.stop, 1)
@@ -122,7 +125,14 @@ class Attempt:
     def _has_news(self) -> bool:
         self._tend_successors()
         ended = any(child.code is not None for child in self._services.values())
-        return ended or self._workers.has_news() or self._witness.is_asked()
+        return (
+            ended or self._workers.has_news() or self._witness.is_asked() or bool(self._diverged())
+        )
+
+    def _diverged(self) -> Fault | None:
+        """Read the workers' new lines. Gives the fault of a NaN loss until one is reported."""
+        fault = self._workers.progress.read()
+        return fault if self._grade in (None, Grade.ECHO) else None
 
     def _log_exits(self) -> list[tuple[int, Child]]:
         exits = self._workers.exits()
@@ -162,4 +172,5 @@ class Attempt:
             stuck = node.processes.stop(spare, signal.SIGTERM, _SERVICE_GRACE, lambda: run.force)
         for child in (*workers.children.values(), *self._services.values()):
             node.processes.pump.flush(child.stream)
+        workers.progress.read()
         return stuck

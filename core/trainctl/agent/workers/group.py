@@ -44,7 +44,7 @@ class Workers:
         self._wrappers: list[tuple[tuple[int, ...] | None, list[str]]] = []
         self._unseen: dict[int, Child] = {}
         self._oom_kills = oom_kills()
-        self.progress = WorkerProgress(node.plan)
+        self.progress = WorkerProgress(node, note)
         self.children: dict[int, Child] = {}
 
     def start(
