@@ -10,6 +10,7 @@ from trainctl.agent.protocol.events import AttemptStart, Event, Restart
 from trainctl.agent.protocol.failures import SUSPENDED, lost
 from trainctl.agent.protocol.stops import StopWord, stopped
 from trainctl.agent.protocol.verdicts import verdict_on
+from trainctl.testing.conformance import FOREVER, READY
 
 TERM, LOSS = stopped(StopWord.PREEMPTED, 1, 15), lost(1, "gone")
 WHOLE = (0, AttemptStart(("a", "b")))
@@ -47,3 +48,13 @@ def test_only_a_stop_that_the_scheduler_did_not_count_is_free(
     course.resume([stored.past(0, str(tmp_path) if may_suspend else None), Past()], counted, 9)
     assert (course.attempt, course.requeues, course.suspensions) == (1, 1, is_free)
     assert (course.failures[0].message == SUSPENDED.message) == is_free
+
+
+def test_a_member_whose_own_term_comes_late_still_exits_as_one_that_was_signalled(agents):
+    agents.plan(nodes=2, run=f"{READY}; {FOREVER}")
+    first, second = (agents.start(node, f"--suspended={agents.folder}") for node in (0, 1))
+    agents.harness.await_files("ready0", "ready1")
+    first.terminate()
+    assert first.wait(60) == 175
+    second.terminate()
+    assert second.wait(60) == 175

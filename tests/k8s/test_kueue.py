@@ -149,14 +149,25 @@ def test_a_queued_job_says_so_and_needs_no_client(cluster, scheduler):
         ({"memory": "1Gi"}, "memory, of which .* no quota", "memory unavailable in ClusterQueue"),
     ],
 )
-def test_what_the_queue_can_never_give_is_not_waited_for(cluster, options, checked, said):
+def test_what_the_queue_can_never_give_is_not_waited_for(
+    cluster, monkeypatch, options, checked, said
+):
     harness = cluster(queue="gpus", stuck_timeout="2s", **options)
     harness.namespace.queue(quotas={"cpu": "400m"})
     harness.sandbox.recipe(nodes=2, run="true")
     assert re.search(f"error queue: the job can never start: .*{checked}", str(harness.findings(1)))
-    stderr = harness.run(code=125).stderr
-    assert "the queue gpus can never admit it" in stderr and said in stderr
+    assert re.search(f"the job can never start: .*{checked}", harness.run(code=125).stderr)
+    monkeypatch.setattr("trainctl_k8s.scheduler.refuse_the_impossible", lambda *_: None)
+    message = harness.launch().wait(200).failure.message  # as for one who may not read the queue
+    assert "the queue gpus can never admit it" in message and said in message
     eventually(lambda: not harness.objects(), "nothing to be left")
+
+
+def test_a_job_that_fits_its_queue_exactly_passes(cluster):
+    harness = cluster(queue="gpus", cpu="100m")
+    harness.namespace.queue(quotas={"cpu": "300m"})
+    harness.sandbox.recipe(nodes=3, run="true")
+    assert "never" not in str(harness.findings(0))
 
 
 def test_an_unmapped_device_class_is_answered_with_the_mapping(cluster):

@@ -90,7 +90,7 @@ def _run(
     except Exception:  # The verdict is given, and stands.
         print(threads.traceback_text(), file=sys.stderr, flush=True)
     code = verdict.agent_exit_code
-    may_be_suspended = args.suspended and life and life.stops.signalled
+    may_be_suspended = args.suspended and life and life.was_signalled(verdict)
     return SIGNALLED_EXITS.get(code, code) if may_be_suspended else code
 
 

@@ -69,7 +69,7 @@ class Life:
         self._member = Member(args.node, args.host, wire.nonce(), args.requeue)
 
         self._processes = processes = Processes(Pump(spool.write, masker), guardian)
-        self.stops = stops = Stops(plan, args.node, args.stop_file, processes.wake)
+        self._stops = stops = Stops(plan, args.node, args.stop_file, processes.wake)
         self._storage = Storage(plan, processes, self._patience)
         self._files = files = NodeFiles(plan, self._member, scratch, self._storage, spool, masker)
         self._workspace = files.workspace
@@ -146,6 +146,13 @@ class Life:
         )
         if self._server and not run.alone:
             self._server.linger(5)
+
+    def was_signalled(self, verdict: Verdict) -> bool:
+        """A suspension reaches the members one by one, so another's TERM may herald this one's."""
+        if verdict.failure and verdict.failure.kind == "preempted":
+            patience = min(2 + self._plan.nodes / 5, _FAREWELL)
+            self._processes.wait(lambda: self._stops.signalled, patience)
+        return self._stops.signalled
 
     def _join(self) -> None:
         run, fault = self._run, None

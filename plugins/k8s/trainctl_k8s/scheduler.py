@@ -43,6 +43,7 @@ from trainctl_k8s.manifests.services import leader_service
 from trainctl_k8s.run.address import Address, described_run, run_annotation, run_annotation_on
 from trainctl_k8s.run.handle import Controller, Handle
 from trainctl_k8s.submit.discovery import discover
+from trainctl_k8s.submit.queue_checks import refuse_the_impossible
 from trainctl_k8s.submit.submission import Submission, Workload
 
 if TYPE_CHECKING:
@@ -128,7 +129,9 @@ class KubernetesScheduler(Scheduler):
     def submit(
         self, plan: Plan, request: Request, secrets: Mapping[str, str], progress: Progress
     ) -> Ref:
-        request.data.send(self._handle(request.ref), secrets, progress)
+        job = self._handle(request.ref)
+        refuse_the_impossible(job.api, request.data)
+        request.data.send(job, secrets, progress)
         return request.ref
 
     def observe(self, ref: Ref) -> Observation:

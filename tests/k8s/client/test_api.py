@@ -87,10 +87,11 @@ def test_a_server_that_never_answers_times_out(server, monkeypatch):
             Api(None, None).items(POD)
 
 
-def test_no_proxy_is_honoured(server, monkeypatch):
+@pytest.mark.parametrize("scheme", ["http", "socks5"])
+def test_no_proxy_is_honoured(server, monkeypatch, scheme):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        monkeypatch.setenv("http_proxy", f"{scheme}://127.0.0.1:{closed.getsockname()[1]}")
         server.answers = [(200, {"items": []})]
         assert Api(None, None).items(POD) == []
 

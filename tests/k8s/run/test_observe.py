@@ -19,6 +19,7 @@ from trainctl_k8s.run.tend import tend
 pytestmark = pytest.mark.usefixtures("sandbox")
 
 NOW = 2_000_000_000
+TOO_LARGE = "insufficient quota for gpu in flavor a, request (9) > maximum capacity (8)"
 
 
 def ago(seconds):
@@ -193,6 +194,7 @@ def test_only_a_peer_that_shares_the_verdict_may_take_long_to_end(said, is_stopp
     ("pods", "events", "is_stopped"),
     [
         ([waiting(0)], [event("FailedMount", 900, last=100)], True),
+        ([waiting(0)], [event("FailedAttachVolume", 7000)], True),  # said only once
         ([waiting(0)], [event("FailedMount", 300)], False),  # once, and then a long pull
         ([waiting(0)], [event("FailedMount", 900, last=600)], False),
         ([waiting(0)], [event("FailedMount", 900), event("Pulling", 899, "Normal")], False),
@@ -227,16 +229,47 @@ def test_a_job_that_was_resumed_gets_start_timeout(queue, age, is_stopped):
     resumed = {"type": "Suspended", "status": "False"}
     cluster = Cluster([waiting(0), pod(1)], [resumed], [event("FailedMount", age, last=5)])
     cluster.top["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": queue}
-    cluster.lists["workloads"] = [{"status": {"conditions": [{"type": "Evicted"}]}}]
+    cluster.lists["workloads"] = [
+        {"status": {"conditions": [{"type": "Evicted", "status": "False"}]}}
+    ]
     observe(handle(cluster))
     assert bool(cluster.changes) == is_stopped
 
 
-def test_a_first_admission_is_no_resumption():
+@pytest.mark.parametrize("suspend", [True, False])
+def test_an_old_job_that_was_just_suspended_or_resumed_is_given_time(suspend):
+    change = {"type": "Suspended", "status": str(suspend), "lastTransitionTime": ago(20)}
+    cluster = Cluster([] if suspend else [pod(0), exited(1, 137, age=7000)], [change])
+    cluster.top["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": "gpus"}
+    cluster.top["spec"], cluster.lists["workloads"] = {"suspend": suspend}, []
+    assert (observe(handle(cluster)).state, cluster.changes) == ("pending", [])
+
+
+@pytest.mark.parametrize(("started", "kind"), [(1000, "network"), (59, "unschedulable")])
+def test_a_pod_that_got_its_node_in_time_does_not_explain_a_failed_join(started, kind):
+    said = {**verdict(0, "network"), "incomplete": True}
+    pods = [exited(0, 125, said), placed(exited(1, 125, said), started)]
+    cluster = Cluster(pods, [{"type": "Failed"}])
+    job = handle(cluster)
+    pods[1]["metadata"]["name"] = name = f"{job.address.name}-1"
+    cluster.lists["events"] = [
+        {**event("FailedScheduling", 1100), "involvedObject": {"name": name}}
+    ]
+    assert result(job).failure.kind == kind
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        {"type": "Admitted", "status": "True"},
+        {"type": "Evicted", "status": "False", "message": "Exceeded the PodsReady timeout"},
+    ],
+)
+def test_a_first_admission_is_no_resumption_nor_is_one_after_pods_that_never_started(before):
     resumed = {"type": "Suspended", "status": "False"}
     cluster = Cluster([waiting(0), pod(1)], [resumed], [event("FailedMount", 200, last=5)])
     cluster.top["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": "gpus"}
-    cluster.lists["workloads"] = [{"status": {"conditions": [{"type": "Admitted"}]}}]
+    cluster.lists["workloads"] = [{"status": {"conditions": [before]}}]
     observe(handle(cluster))
     assert cluster.changes
 
@@ -244,8 +277,9 @@ def test_a_first_admission_is_no_resumption():
 @pytest.mark.parametrize(
     ("said", "is_stopped"),
     [
-        ("in flavor a, request (9) > maximum capacity (8)", True),
-        ("in flavor a, request (9) > maximum capacity (8), insufficient unused quota in b", False),
+        (TOO_LARGE, True),
+        (f"{TOO_LARGE}, insufficient unused quota for cpu in flavor a, 1 more needed", True),
+        (f"{TOO_LARGE}, insufficient unused quota for gpu in flavor b, 1 more needed", False),
         ('Flavor "a" does not support TopologyAwareScheduling', True),
         ('topology "t" allows to fit only 3 out of 4 pod(s)', False),
         ("ClusterQueue all is inactive", False),

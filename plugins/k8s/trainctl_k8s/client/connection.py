@@ -82,11 +82,16 @@ def connect(context: str | None) -> Connection:
 
 def _route(configuration: Any) -> tuple[Any, Any]:
     """The pool of sockets, and the proxy through which they go."""
+    from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
+
     from kubernetes.client.rest import RESTClientObject
     from urllib3.util import parse_url
 
     proxy = parse_url(configuration.proxy or "")
-    if proxy.scheme not in ("socks5", "socks5h"):
+    server = parse_url(configuration.host).netloc or ""
+    if proxy_bypass_environment(server, {"no": configuration.no_proxy or ""}):
+        configuration.proxy = None
+    if not configuration.proxy or proxy.scheme not in ("socks5", "socks5h"):
         pool = RESTClientObject(configuration).pool_manager
         return pool, pool.proxy
 

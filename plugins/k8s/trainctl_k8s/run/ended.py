@@ -13,7 +13,7 @@ from trainctl_k8s.run.agent_events import last_events
 from trainctl_k8s.run.assessment import Assessment, Missing
 from trainctl_k8s.run.handle import Ending, Handle, final_condition, has_succeeded
 from trainctl_k8s.run.pod_state import Pod
-from trainctl_k8s.run.waiting import LAG_SECONDS, never_placed
+from trainctl_k8s.run.waiting import never_placed
 
 _FRESH_SECONDS = 120
 _LIKELIEST_CAUSE = ("oom", "image", "step", "unschedulable", "preempted", "node_lost", "unknown")
@@ -119,8 +119,7 @@ def cause(job: Handle, top: Json, pods: Sequence[Pod], said: Sequence[Event]) ->
         if (failure := pod.failure()) and not (agreed and yields_to_agreement(failure))
     ]
     if gave_up := [verdict["time"] for verdict in said if verdict.get("incomplete")]:
-        since = min(gave_up) - job.address.start_timeout - LAG_SECONDS
-        causes += filter(None, [never_placed(job, top, since)])
+        causes += filter(None, [never_placed(job, top, min(gave_up))])
     return min(causes, key=lambda one: _LIKELIEST_CAUSE.index(one.kind), default=None)
 
 

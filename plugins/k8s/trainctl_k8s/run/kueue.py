@@ -12,7 +12,7 @@ from trainctl import Failure
 from trainctl_k8s.client.api import Api, ApiError
 from trainctl_k8s.client.kinds import Json, Kind, condition, dig, epoch
 from trainctl_k8s.manifests.placement import KUEUE, QUEUE_LABEL
-from trainctl_k8s.run.waiting import LAG_SECONDS, Wait
+from trainctl_k8s.run.waiting import LAG_SECONDS, Wait, last_change
 
 _VERSIONS = ("v1beta2", "v1beta1")
 INTEGRATIONS = {
@@ -22,13 +22,15 @@ INTEGRATIONS = {
     "PyTorchJob": "kubeflow.org/pytorchjob",
 }
 # Releases before 0.19 give one reason for all of these, so Kueue's message has to tell them apart.
-# It has a part for each flavor, and one flavor that is merely full is enough to wait for.
+_HOPELESS = ("Misconfigured", "ExceedsMaxQuota", "NoMatchingFlavor")
 _IMPOSSIBLE = re.compile(
     r"unavailable in ClusterQueue|> maximum capacity|untolerated taint|match node affinity"
     r"|does not support TopologyAware|supports only TopologyAware|does not contain the requested"
     r"|doesn't match ClusterQueue selector|(Local|Cluster)Queue \S* ?doesn't exist"
 )
-_FULL = re.compile(r"unused quota|allows? to fit|[Pp]ending the preemption")
+_FULL = re.compile(r"unused quota for \S+ in flavor ([^\s,]+)")
+_TOO_SMALL = re.compile(r"insufficient quota for \S+ in flavor ([^\s,]+)")
+_MAKING_ROOM = re.compile(r"allows? to fit|[Pp]ending the preemption")
 _UNMAPPED = re.compile(r"DeviceClass (\S+) is not mapped")
 
 
@@ -69,14 +71,23 @@ def was_resumed(api: Api, top: Json) -> bool:
     return True
 
 
-def suspension(api: Api, top: Json) -> Wait:
+def was_too_slow(api: Api, top: Json) -> bool:
+    """Whether Kueue has already evicted it for pods that did not start, as it will again."""
+    with contextlib.suppress(ApiError):
+        workload = workload_of(api, top) if queue_of(top) else None
+        evicted = condition(workload, "Evicted", status="False")
+        return "PodsReady timeout" in (dig(evicted, "message") or "")
+    return False
+
+
+def suspension(api: Api, top: Json, *, is_stopping: bool = False) -> Wait:
     """What a suspended job waits for."""
-    queue, created = queue_of(top), epoch(top["metadata"]["creationTimestamp"])
+    queue, since = queue_of(top), last_change(top)
     try:
         workload = workload_of(api, top)
         if queue and not dig(workload, "status", "admission") and not find(api, queue):
             reason = f"waiting for the queue {queue}, which is no LocalQueue of the namespace"
-            return Wait(reason, (_changed(workload) if workload else created) + LAG_SECONDS)
+            return Wait(reason, (_changed(workload) if workload else since) + LAG_SECONDS)
     except ApiError as error:
         if queue:
             return Wait(f"waiting in the queue {queue}, whose reasons cannot be read: {error}")
@@ -85,16 +96,18 @@ def suspension(api: Api, top: Json) -> Wait:
         return _in_queue(workload, queue)
     if workload:
         reason = "Kueue holds every job of this namespace, and this one names no queue"
-        return Wait(f"{reason}; set the option queue", created)
+        return Wait(f"{reason}; set the option queue", since)
     if not queue:
         return Wait(f"the {top['kind']} is suspended, and waits until someone resumes it")
-    if api.now() - created < 5:
+    if (
+        is_stopping or api.now() - since < 5
+    ):  # Kueue replaces a Workload only once the pods are gone.
         return Wait(f"waiting for quota in the queue {queue}")
     integration = INTEGRATIONS.get(top["kind"], top["kind"])
     return Wait(
         f"Kueue has made no Workload of the {top['kind']}, so nothing will start it. Kueue must "
         f"be running, manage this namespace, and have {integration} in integrations.frameworks",
-        created + LAG_SECONDS,
+        since + LAG_SECONDS,
     )
 
 
@@ -109,8 +122,7 @@ def _in_queue(workload: Json, queue: str) -> Wait:
     if classes := _UNMAPPED.findall(said):
         reason = f"the queue {queue} can never admit it: {mapping_needed(classes)}"
         return Wait(reason, _changed(workload))
-    is_impossible = _IMPOSSIBLE.search(said) and not _FULL.search(said)
-    if is_impossible or held.get("reason") == "Misconfigured":
+    if held.get("reason") in _HOPELESS or _fits_no_flavor(said):
         return Wait(f"the queue {queue} can never admit it: {said}", _changed(workload))
     wait = Wait(
         f"waiting for quota in the queue {queue}" + f": {said}" * (said not in ("", evicted))
@@ -121,6 +133,12 @@ def _in_queue(workload: Json, queue: str) -> Wait:
     if evicted:
         return attrs.evolve(wait, reason=f"Kueue has suspended it ({evicted}); {wait.reason}")
     return wait
+
+
+def _fits_no_flavor(said: str) -> bool:
+    """One flavor that is merely full is enough to wait for."""
+    merely_full = set(_FULL.findall(said)) - set(_TOO_SMALL.findall(said))
+    return bool(_IMPOSSIBLE.search(said) and not merely_full and not _MAKING_ROOM.search(said))
 
 
 def _deactivated(workload: Json, evicted: str | None) -> Wait:

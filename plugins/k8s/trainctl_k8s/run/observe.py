@@ -59,7 +59,8 @@ def _assess(job: Handle, top: Json | None, pods: list[Pod]) -> Assessment:
 
     if job.is_suspended(top):
         events = _recent_events(job, current)
-        found = _pending(job, top, pods, kueue.suspension(job.api, top), events)
+        held = kueue.suspension(job.api, top, is_stopping=bool(live))
+        found = _pending(job, top, pods, held, events)
         return attrs.evolve(found, resume_from=None if job.address.mover else _unnoted(job))
     if ending := _dead_end(job, top, current, now):
         return _hopeless(ending, "it has ended, but some pods have not")
@@ -83,6 +84,8 @@ def _pending(
 
 def _has_run(job: Handle, top: Json, pods: list[Pod]) -> bool:
     """Its trouble is then likelier to pass, and there is more to lose."""
+    if kueue.was_too_slow(job.api, top):
+        return False
     if job.joined or were_replaced(pods) or condition(top, "Restarting"):
         return True
     statuses = [item.get("status") or {} for item in job.lineage(top)[0]]

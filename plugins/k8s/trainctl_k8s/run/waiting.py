@@ -29,7 +29,8 @@ _RECURS_SECONDS = 400
 _PULL_FAILS = ("ErrImagePull", "ImagePullBackOff", "ImageInspectError", "RegistryUnavailable")
 _NO_SUCH_IMAGE = ("InvalidImageName", "ErrImageNeverPull")
 _CANNOT_START = ("CreateContainerConfigError", "CreateContainerError", "CrashLoopBackOff")
-_CANNOT_SET_UP = ("FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox")
+_CANNOT_SET_UP = ("FailedMount", "FailedCreatePodSandBox")
+_CANNOT_ATTACH = "FailedAttachVolume"  # It may be said only once, and a success is always said.
 _REFUSALS = (
     "FailedCreate",
     "FailedCreatePod",
@@ -67,13 +68,17 @@ class Wait:
         return self.final or own
 
 
+def last_change(top: Json) -> float:
+    """When the job was made, suspended or resumed."""
+    changes = [each.get("lastTransitionTime") for each in dig(top, "status", "conditions") or ()]
+    return max(map(epoch, filter(None, [top["metadata"]["creationTimestamp"], *changes])))
+
+
 def missing_pods(job: Handle, top: Json, pods: Sequence[Pod]) -> Wait:
     """The last object that exists failed to make the next, and its events say why."""
     lineage, whole = job.lineage(top)
-    conditions = dig(top, "status", "conditions") or ()
-    changes = [epoch(when) for each in conditions if (when := each.get("lastTransitionTime"))]
     # A large job's events are throttled, so a pod may be the only sign that a refusal has passed.
-    progress = max([0, *changes, *(pod.created for pod in pods)])
+    progress = max([last_change(top), *(pod.created for pod in pods)])
     refusals = [
         event
         for event in latest_warnings(events_of(job.api, lineage[-1]))
@@ -99,19 +104,31 @@ def replacement(job: Handle, top: Json, pods: Sequence[Pod], lost: Pod) -> Wait:
     if not wait.is_routine:
         return attrs.evolve(wait, reason=f"{reason}; {wait.reason}")
     ended = dig(lost.exit, "finishedAt")
-    return Wait(reason, epoch(ended) + _LONGEST_BACKOFF if ended else None)
+    return Wait(reason, max(epoch(ended), last_change(top)) + _LONGEST_BACKOFF if ended else None)
 
 
-def never_placed(job: Handle, top: Json, since: float) -> Failure | None:
-    """What kept a pod from being made, or from a node, while the agents waited for it."""
-    found = [e for e in events_of(job.api, job.lineage(top)[0][-1]) if e.get("reason") in _REFUSALS]
+def never_placed(job: Handle, top: Json, until: float) -> Failure | None:
+    """What kept a pod from being made, or from a node, `until` the agents gave up waiting."""
+    since, api = until - job.address.start_timeout - LAG_SECONDS, job.api
+    # A pod may get the place of one that gave up, which must not count.
+    pods = list(job.last_pods.values())
+    made = max([since, *(pod.created for pod in pods if pod.created < until - 1)])
+    placed = {
+        pod.name
+        for pod in pods
+        if (start := dig(pod.item, "status", "startTime")) and epoch(start) < until - 1
+    }
+    refusals = events_of(api, job.lineage(top)[0][-1])
+    found = [e for e in refusals if e.get("reason") in _REFUSALS and last_seen(e) >= made]
     found += [
         event
-        for event in events_where(job.api, "reason=FailedScheduling")
-        if event["involvedObject"]["name"].startswith(f"{job.address.name}-")
+        for event in events_where(api, "reason=FailedScheduling")
+        if (name := event["involvedObject"]["name"]).startswith(f"{job.address.name}-")
+        and name not in placed
+        and last_seen(event) >= since
         and "deleting pod" not in event.get("message", "")
     ]
-    if not (found := sorted((e for e in found if last_seen(e) >= since), key=last_seen)):
+    if not (found := sorted(found, key=last_seen)):
         return None
     waited = f"{job.address.start_timeout:g}s"
     message = f"not all pods could start within {waited}: {found[-1].get('message')}"
@@ -128,6 +145,8 @@ def pod_wait(pod: Pod, events: Sequence[Json], now: float, called: str | None = 
         return wait
     if warnings:
         latest = warnings[-1]
+        if latest.get("reason") == _CANNOT_ATTACH:
+            return Wait(f"{who}: {latest.get('message', '')}", first_seen(latest), pod=pod)
         # It is stuck for as long as it has been failing, and not since it failed once.
         since = now - (last_seen(latest) - first_seen(latest)) + LAG_SECONDS * _is_early(latest)
         is_stuck = latest.get("reason") in _CANNOT_SET_UP

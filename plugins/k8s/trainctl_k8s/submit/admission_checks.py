@@ -8,7 +8,7 @@ from trainctl import Finding
 from trainctl_k8s.client.api import Api, ApiError
 from trainctl_k8s.client.kinds import JOB, POD, RESOURCE_QUOTA, Json, amount, dig
 from trainctl_k8s.manifests.mover_job import mover_job, unsized
-from trainctl_k8s.submit.demand import demand, spelt
+from trainctl_k8s.submit.demand import demand, exceeds, spelt
 from trainctl_k8s.submit.submission import NOT_YET_SEEN, Submission
 
 
@@ -27,9 +27,9 @@ def quotas(api: Api, job: Submission) -> Iterator[Finding]:
                 f"it needs {spelt(name, need)} {name}, and the ResourceQuota "
                 f"{quota['metadata']['name']} allows {hard}"
             )
-            if need > amount(hard):
+            if exceeds(need, amount(hard)):
                 yield Finding("quota", "error", f"the job can never start: {said}")
-            elif need and need + used > amount(hard):
+            elif need and exceeds(need + used, amount(hard)):
                 text = f"the job would wait: {said}, of which {spelt(name, used)} are in use"
                 yield Finding("quota", "warning", text)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections import Counter
 
 from trainctl_k8s.client.api import Api, ApiError
@@ -47,6 +48,11 @@ def device_demand(api: Api, job: Submission) -> Counter[str]:
             if exactly := request.get("exactly"):
                 counts[exactly["deviceClassName"]] += exactly.get("count", 1)
     return Counter({name: count * job.plan.job.nodes for name, count in counts.items() if count})
+
+
+def exceeds(asked: float, most: float) -> bool:
+    """Three times 0.1 is no more than 0.3."""
+    return asked > most and not math.isclose(asked, most)
 
 
 def spelt(name: str, number: float) -> str:

@@ -7,23 +7,32 @@ import copy
 import math
 from collections.abc import Iterator
 
-from trainctl import Finding
+from trainctl import Finding, TrainctlError
 from trainctl_k8s.client.api import Api, ApiError
 from trainctl_k8s.client.kinds import CONFIG_MAP, Json, amount, condition, dig
 from trainctl_k8s.manifests.placement import is_queued
 from trainctl_k8s.run import kueue
-from trainctl_k8s.submit.demand import demand, device_demand, spelt
+from trainctl_k8s.submit.demand import demand, device_demand, exceeds, spelt
 from trainctl_k8s.submit.submission import Submission
 
 _NEVER = "the job can never start"
 
 
-def queue(api: Api, job: Submission) -> Iterator[Finding]:
+def refuse_the_impossible(api: Api, job: Submission) -> None:
+    """Kueue itself may say nothing of a job that is like one which it has found too large."""
+    with contextlib.suppress(ApiError):
+        for finding in queue(api, job, must_exist=False):
+            if finding.level == "error":
+                raise TrainctlError(finding.detail)
+
+
+def queue(api: Api, job: Submission, *, must_exist: bool = True) -> Iterator[Finding]:
     if not is_queued(job.plan):
         return
     name = job.plan.options["queue"] or "default"
     if not (local := kueue.find(api, name)):
-        yield Finding("queue", "error", f"there is no LocalQueue {name} in {api.namespace}")
+        if must_exist:
+            yield Finding("queue", "error", f"there is no LocalQueue {name} in {api.namespace}")
         return
     if (policy := dig(local, "spec", "stopPolicy") or "None") != "None":
         yield Finding("queue", "warning", f"{name} admits nothing now: its stopPolicy is {policy}")
@@ -71,7 +80,7 @@ def _fit(api: Api, local: Json, asked: dict[str, float], *, is_sure: bool) -> It
                 yield Finding("queue", "error", text)
             else:
                 yield Finding("queue", "warning", f"{text}; unless Kueue is set to ignore that")
-        elif number > most[resource]:
+        elif exceeds(number, most[resource]):
             text = f"it asks for {spelt(resource, number)} {resource}, and the ClusterQueue {name}"
             limit = spelt(resource, most[resource])
             yield Finding("queue", "error", f"{_NEVER}: {text} gives at most {limit}")
