@@ -52,7 +52,7 @@ def test_only_a_stop_that_the_scheduler_did_not_count_is_free(
 
 def test_a_member_whose_own_term_comes_late_still_exits_as_one_that_was_signalled(agents):
     agents.plan(nodes=2, run=f"{READY}; {FOREVER}")
-    first, second = (agents.start(node, f"--suspended={agents.folder}") for node in (0, 1))
+    first, second = (agents.start(node, f"--suspended={agents.folder}") for node in (1, 0))
     agents.harness.await_files("ready0", "ready1")
     first.terminate()
     assert first.wait(60) == 175
