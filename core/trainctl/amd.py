@@ -78,6 +78,7 @@ _RULES = (
     ),
     Rule(
         name="amd.hardware",
+        host_fault=True,
         pattern=r"HW Exception by GPU node|hipErrorECCNotCorrectable|uncorrectable ECC error"
         r"|Memory access fault by GPU node.*ECC",
         advice="A GPU hung or reported a fault; `dmesg` there has amdgpu's report. If it happens "

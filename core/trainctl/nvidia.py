@@ -41,6 +41,8 @@ PYTHON
 true
 """.lstrip()
 
+_XID = r"\bXid \(PCI[^)]*\): "
+_FATAL_XIDS = "48|54|64|79|95|109|110|119|120|136|140|143|151|155|156|158|168"
 _BAD_NODE = "Keep the job off that node, and tell whoever runs the cluster."
 
 _RULES = (
@@ -55,9 +57,21 @@ _RULES = (
     ),
     Rule(
         name="nvidia.hardware",
-        pattern=r"NVRM: Xid|\bXid \(PCI|uncorrectable (ECC|NVLink) error|fallen off the bus"
-        r"|GPU is lost|Invalid access of peer GPU memory over nvlink",
+        pattern=rf"{_XID}({_FATAL_XIDS})\b|uncorrectable (ECC|NVLink) error|fallen off the bus"
+        r"|GPU is lost",
+        host_fault=True,
         advice=f"A GPU or its link reported a fault; `dmesg` there has the Xid. {_BAD_NODE}",
+    ),
+    Rule(
+        name="nvidia.xid",
+        pattern=r"NVRM: Xid|\bXid \(PCI|Invalid access of peer GPU memory over nvlink",
+        advice="A GPU reported an error that a program can cause, such as a bad address. If it "
+        f"recurs on one node, suspect that. {_BAD_NODE}",
+    ),
+    Rule(
+        name="nvidia.busy",
+        pattern=r"CUDA-capable device\(s\) is/are busy or unavailable|cudaErrorDevicesUnavailable",
+        advice="Another process holds the GPU in exclusive mode, or it needs a reset.",
     ),
     Rule(
         name="nvidia.driver",

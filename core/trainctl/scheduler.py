@@ -106,6 +106,8 @@ class Scheduler(ABC):
     """Seconds between calls of `observe`. They are closer together once a verdict is logged."""
     stops_on_interrupt: ClassVar[bool] = False
     """Ctrl-C cancels the run instead of leaving it."""
+    takes_spares: ClassVar[bool] = False
+    """It starts `job.members` agents, and where the job is `elastic`, lets all but node 0 die."""
 
     @abstractmethod
     def site(self, job: Job, machine: Machine, options: Options, *, offline: bool) -> Site:
@@ -151,6 +153,10 @@ class Scheduler(ABC):
     def exec(self, ref: Ref, node: int, command: Sequence[str], *, tty: bool) -> int:
         """Run a command on a node, on this process's standard streams; give its exit code."""
         raise UsageError(f"the {self.name} scheduler does not support exec")
+
+    def can_avoid(self, plan: Plan) -> bool:
+        """Whether it keeps to `plan.avoid_nodes`, and enough other hosts remain."""
+        return False
 
     def doctor(self, plan: Plan) -> Iterable[Finding]:
         """Check that the plan could run, and submit nothing."""

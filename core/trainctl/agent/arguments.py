@@ -25,6 +25,8 @@ class RunArguments(argparse.Namespace):
     ref: str | None
     index: str | None
     suspended: str | None
+    blamed_file: str | None
+    slices: int
     mirror: bool
     rejoin: bool
     loopback: bool
@@ -46,8 +48,17 @@ def parse(argv: Sequence[str]) -> tuple[RunArguments, Sequence[str]]:
     run.add_argument("--leader", required=True)
     run.add_argument("--host", default="")
     run.add_argument("--requeue", type=lambda text: int(text or 0), default=0)
+    run.add_argument("--slices", type=int, default=1)
     run.add_argument("--stop-file", action="append", default=[])
-    for flag in ("--spool", "--verdict-file", "--outcome-file", "--ref", "--index", "--suspended"):
+    for flag in (
+        "--spool",
+        "--verdict-file",
+        "--outcome-file",
+        "--ref",
+        "--index",
+        "--suspended",
+        "--blamed-file",
+    ):
         run.add_argument(flag, type=os.path.abspath)
     for flag in ("--mirror", "--rejoin", "--loopback"):
         run.add_argument(flag, action="store_true")

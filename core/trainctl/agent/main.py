@@ -42,7 +42,7 @@ def main(argv: Sequence[str]) -> int:
         plan_text = read_plan_text(args.plan)
         plan = parse_plan(plan_text)
         scratch_name = f"scratch-{os.urandom(6).hex()}"
-        guardian = guard(plan.node_timeout, scratch_name)
+        guardian = guard(plan.lease if args.node else plan.node_timeout, scratch_name)
         guardian.exit(_run(args, plan, plan_text, guardian, scratch_name))
     except OSError as error:
         print(f"trainctl: the agent of node {args.node} cannot start: {error}", file=sys.stderr)
@@ -88,8 +88,13 @@ def _run(
         verdict = life.live()
     except Exception as error:
         life, verdict = None, _crash_verdict(args, spool, error)
-    event = spool.event(verdict)
-    _write(args.verdict_file, _cut_to_fit(event))
+    event = None
+    if life and life.leaves_unnoticed:
+        verdict = verdict._replace(requeue=True)
+    else:
+        event = spool.event(verdict)
+        _write(args.verdict_file, _cut_to_fit(event))
+    _write(args.blamed_file, "".join(f"{host}\n" for host in verdict.blamed).encode())
     _write(args.outcome_file, verdict.outcome.value.encode() + b"\n")
     spool.close()
     try:
@@ -123,7 +128,9 @@ def _cut_to_fit(event: Event) -> bytes:
         verdict = event.body
         assert isinstance(verdict, Verdict)
         failure = verdict.failure
-        if len(verdict.failures) > 2 or (verdict.failures and not (failure and failure.evidence)):
+        if verdict.members and len(verdict.members) > 64:
+            verdict = verdict._replace(members=None)
+        elif len(verdict.failures) > 2 or (verdict.failures and not (failure and failure.evidence)):
             verdict = verdict._replace(failures=verdict.failures[1:])
         elif failure and failure.evidence:
             verdict = verdict._replace(failure=failure._replace(evidence=_less(failure.evidence)))

@@ -28,7 +28,7 @@ from .process.environment import Environment
 from .process.guardian import Guardian
 from .process.node import Node
 from .protocol import failures
-from .protocol.control import Assignment, Barrier, Member, Phase, Stage
+from .protocol.control import Assignment, Barrier, Member, Pairing, Phase, Seat, Stage
 from .protocol.events import Event, PhaseStart, Start
 from .protocol.failures import FaultError
 from .protocol.plan import Plan, Variable
@@ -66,6 +66,7 @@ class Life:
         self._phase = ""
         self._finalizes = False
         self._assignment: Assignment | None = None
+        self._seat: Seat | None = None
         self._context = context_path(args.work, plan.run_id, args.node)
         self._member = Member(args.node, args.host, wire.nonce(), args.requeue)
 
@@ -81,12 +82,14 @@ class Life:
         address, ports = args.leader, candidate_ports(plan.run_id, plan.ports)
         self._server = self._recorder = depot = None
         if args.node == 0:
+            from .control.coordinator import Ways
             from .control.server import Server
             from .recorder import Recorder
 
             depot, digest = Depot(scratch), hashlib.sha256(plan_text).hexdigest()
+            ways = Ways(args.rejoin, bool(args.blamed_file), args.slices)
             self._server = Server(
-                plan, digest, self._member, secrets[TOKEN], args.rejoin, args.loopback, depot.serve
+                plan, digest, self._member, secrets[TOKEN], ways, args.loopback, depot.serve
             )
             self._recorder = Recorder(self._server.coordinator, spool, files)
             address, ports = "127.0.0.1", [self._server.port]
@@ -129,10 +132,16 @@ class Life:
         assert run.directive.verdict
         return run.directive.verdict
 
-    def clean_up(self, verdict: Event) -> None:
+    @property
+    def leaves_unnoticed(self) -> bool:
+        """It has no rank and goes alone, so it has nothing to say of the run."""
+        run = self._run
+        return self._member.index > 0 and run.alone and run.is_spare
+
+    def clean_up(self, verdict: Event | None) -> None:
         """Leave the verdict beside the artifacts, and nothing else that is the agent's own."""
         storage, alone = self._storage, self._run.alone
-        if self._member.index < _WITNESSES:
+        if verdict and self._member.index < _WITNESSES:
             storage.soon(lambda: self._files.history.add(verdict))
         if self._server and not alone:
             storage.soon(lambda: shutil.rmtree(self._outputs.shared, ignore_errors=True))
@@ -159,6 +168,10 @@ class Life:
 
     def _join(self) -> None:
         run, fault = self._run, None
+        is_replacement = self._plan.elastic and self._member.index and self._args.rejoin
+        if is_replacement and self._member.requeues and (verdict := self._files.success()):
+            run.adopt(verdict)
+            raise Ending
         try:
             self._open_link()
             self._files.set_up(self._plan_text, self._args.blobs)
@@ -193,29 +206,64 @@ class Life:
         """Wait for an assignment, prepare its Plan if that is new, run it, report; and again."""
         run, prepared, memory = self._run, None, None
         while True:
-            run.await_unless_ending(run.pending)
             assert self._assignment
             if self._assignment.plan != prepared:
                 prepared = self._assignment.plan
                 if not self._prepare():
                     return
-                if self._plan.restarts or self._args.rejoin:
+                if self._plan.restarts or self._args.rejoin or self._plan.elastic:
                     memory = DeviceMemory(self._node, run, self._spool.note)
                 self._files.watch_for_strays()
-            elif memory:
-                memory.await_free()
+                if run.is_spare:  # so that a bad one is known before it is needed
+                    self._check()
+                run.say(run.report._replace(prepared=True))
+                self._await_seat()
+            else:
+                self._await_seat()
+                if memory:
+                    memory.await_free()
+            self._check()
             # The history must have this attempt, or a later allocation would use its number.
             self._storage.settle(STALL)
             run.say(run.report._replace(ready=True))
-            run.await_unless_ending(lambda: run.pending() and run.directive.phase >= Phase.RUNNING)
+            run.await_unless_ending(
+                lambda: run.is_spare or (run.pending() and run.directive.phase >= Phase.RUNNING)
+            )
             attempt = self._assignment.attempt
             run.say(run.report._replace(ready=False))
+            if run.is_spare:
+                continue
             if self._member.folder:
                 self._files.restore_former_folders(attempt)
-            self._spool.event(PhaseStart("train"))
+            self._phase = ""
+            self._enter_phase("train")
             self._save_context()
             Attempt(self._node, run, self._spool, self._files, self._successors, attempt).run()
             run.say(run.report._replace(finished=attempt))
+
+    def _await_seat(self) -> None:
+        """Until it has a rank in an attempt that it has yet to run."""
+        run = self._run
+
+        def pairing() -> Pairing | None:
+            asked = run.personal.pairing
+            return asked if asked and asked.name != run.report.tested else None
+
+        def is_called() -> object:
+            if run.is_spare:
+                self._enter_phase("benched" if run.personal.benched else "spare")
+                self._successors.dismiss()
+            return run.pending() or pairing()
+
+        while not run.pending():
+            run.await_unless_ending(is_called)
+            if asked := pairing():
+                self._steps.test_pair(asked, self._args.leader)
+
+    def _check(self) -> None:
+        if self._plan.checks:
+            self._enter_phase("check")
+            self._steps.check()
 
     def _prepare(self) -> bool:
         """Run the steps. False if one has ended the run."""
@@ -229,7 +277,7 @@ class Life:
                 barrier = Barrier(Stage.PREPARE, 2 * number + 1)
                 if not step.rehearsal:
                     self._steps.prepare(step, barrier)
-                elif not (run.directive.past and run.directive.past.rehearsed):
+                elif not (run.is_spare or (run.directive.past and run.directive.past.rehearsed)):
                     self._rehearse(number, barrier)
                 run.reach(barrier.next())
                 if step.ends_run:
@@ -269,11 +317,12 @@ class Life:
         self._watch_storage()
         run.refresh()
         assignment, seat = run.directive.assignment, run.personal.seat
-        if assignment and seat and assignment != self._assignment:
+        if assignment and (assignment, seat) != (self._assignment, self._seat):
             if not self._assignment:
                 self._storage.soon(lambda: self._files.artifacts.record_system(assignment.attempt))
-            self._assignment = assignment
-            self._node.take_seat(seat, assignment.nodes, assignment.master or self._args.leader)
+            self._assignment, self._seat = assignment, seat
+            master = assignment.master or self._args.leader
+            self._node.take_seat(seat, assignment.nodes, master)
             first_run_id = run.link.past.first_run_id or self._plan.run_id
             self._node.environment.absorb(
                 {"TRAINCTL_ATTEMPT": str(assignment.attempt), "TRAINCTL_FIRST_RUN_ID": first_run_id}

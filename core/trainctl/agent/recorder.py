@@ -22,9 +22,13 @@ class Recorder:
         self._files = files
         self._latest: tuple[int, AttemptStart] | None = None
         self._progress = NO_PROGRESS
+        self._notes_told = 0
         self._began = self._due = time.monotonic()
 
     def refresh(self, directive: Directive) -> None:
+        for text in self._coordinator.notes[self._notes_told :]:
+            self._notes_told += 1
+            self._spool.note(text)
         if not directive.assignment or directive.verdict:
             return
         latest, attempt = self._coordinator.latest, directive.assignment.attempt

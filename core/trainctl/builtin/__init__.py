@@ -17,4 +17,5 @@ def optional_steps(ctx: Context) -> tuple[str, ...]:
     """Steps that only some runs have. Naming one that is absent draws no warning."""
     vendor = ctx.machine.gpu_vendor
     versions = f"{vendor.name if vendor else DEFAULT_GPU_VENDOR}.versions"
-    return (*checks.NAMES, "core.activate", "core.verify_imports", "core.gpus", versions)
+    own = ("core.activate", "core.verify_imports", "core.gpus", "core.pair_test")
+    return (*checks.NAMES, *own, versions)

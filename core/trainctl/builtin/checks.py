@@ -71,7 +71,7 @@ done
 
 
 def node_checks(ctx: Context) -> list[Step]:
-    machine, several = ctx.machine, ctx.job.nodes > 1
+    machine, several = ctx.machine, ctx.job.members > 1
     # GPUs that were just counted on this very machine need no second look, and under WSL they
     # have no device files.
     counted = ctx.family == LOCAL and machine.name == GENERIC.name and ctx.site.gpus_per_node

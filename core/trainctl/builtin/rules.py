@@ -125,4 +125,4 @@ _OF_A_CLUSTER = Rule(
 
 @hookimpl
 def trainctl_diagnose(ctx: Context) -> tuple[Rule, ...]:
-    return (_OF_A_CLUSTER, *RULES) if ctx.family != LOCAL and ctx.job.nodes > 1 else RULES
+    return (_OF_A_CLUSTER, *RULES) if ctx.family != LOCAL and ctx.job.members > 1 else RULES

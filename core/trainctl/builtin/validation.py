@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from trainctl.builtin import uv
+from trainctl.builtin import hosts, uv
 from trainctl.hookspecs import hookimpl
 from trainctl.model.items import Problem
 from trainctl.model.job import EnvEdit, Expand, Job
@@ -30,6 +30,7 @@ _MEANT_TO_EXPAND = rf"\$\{{?(TRAINCTL_\w+|\w*PATH|HOME|{'|'.join(_PER_WORKER)})\
 def trainctl_validate(ctx: Context) -> Iterator[Problem]:
     job = ctx.job
     yield from _steps(job)
+    yield from hosts.problems(ctx)
     yield from _variables(job)
     yield from _texts(ctx)
     yield from _argv(ctx)
@@ -55,13 +56,13 @@ def _warning(message: str) -> Problem:
 
 
 def _steps(job: Job) -> Iterator[Problem]:
-    for key in ("setup", "compile", "services", "finalize"):
+    for key in ("setup", "compile", "services", "checks", "finalize"):
         for step in getattr(job, key):
             if not step.run.strip():
                 yield Problem(f"{step.origin}: {key}: a step's `run` is empty")
             if step.when != "always" and key != "finalize":
                 yield Problem(f"{step.origin}: {key}: `when` is only for `finalize` steps")
-            if key in ("services", "finalize") and (step.bake or step.inputs or step.outputs):
+            if key not in ("setup", "compile") and (step.bake or step.inputs or step.outputs):
                 yield Problem(
                     f"{step.origin}: {key}: `bake`, `inputs` and `outputs` are only for "
                     "`setup` and `compile` steps"

@@ -16,7 +16,7 @@ from trainctl.runs.log_lines import without_stamps
 from trainctl.runs.phases import Phases
 
 # Phases that every run passes through at once are not worth a line in a log.
-_QUIET_PHASES = ("unpack", "join", "setup_network", "stop")
+_QUIET_PHASES = ("unpack", "join", "setup_network", "stop", "spare", "benched")
 
 
 def line_writer(descriptor: int, *, timestamps: bool = False) -> Callable[[bytes], None]:
@@ -32,7 +32,7 @@ class Narrator:
         self.live = LiveLine()
         self._write = write
         self._narrate = narrate
-        self._phases = Phases(info.nodes)
+        self._phases = Phases(info.members)
         self._told: set[object] = set()
         self.status: Status | None = None
         self._trouble: str | None = None
@@ -75,8 +75,11 @@ class Narrator:
             warn(body.text)
         elif isinstance(body, Restart) and self._is_new((Restart, attempt)):
             self._tell(f"restarting the workers: {_cause(body.failure)}")
-        elif isinstance(body, Verdict) and body.requeue and self._is_new((Verdict, attempt)):
-            self._tell(f"this allocation is over: {_cause(body.failure)}")
+        elif isinstance(body, Verdict) and body.requeue:
+            # A node that was cut off knows nothing of the spare that has taken its rank.
+            is_stale = (Restart, (event.requeues + 1, event.attempt + 1)) in self._told
+            if not is_stale and self._is_new((Verdict, attempt)):
+                self._tell(f"this allocation is over: {_cause(body.failure)}")
         elif isinstance(body, PhaseStart) and not self.live.enabled:
             phase = body.phase
             if phase not in _QUIET_PHASES and self._is_new((phase, attempt)):

@@ -49,6 +49,7 @@ def command(job: JobFlags, verbose: bool, as_json: bool) -> None:
 def _as_json(plan: Plan) -> dict[str, Any]:
     as_named = (
         *("backend", "target", "scheduler", "procs_per_node", "world_size", "plugins", "options"),
+        *("checks", "avoid_nodes"),
         *("output_dir", "output_lasts", "mounts", "labels", "steps", "services", "wrappers"),
         *("command", "command_origin", "rules", "job"),
     )
@@ -56,6 +57,8 @@ def _as_json(plan: Plan) -> dict[str, Any]:
     return {
         "name": plan.job.name,
         "nodes": plan.job.nodes,
+        "spares": plan.job.spares,
+        "min_nodes": plan.job.min_nodes,
         "machine": plan.machine.name,
         **{name: to_data(getattr(plan, name)) for name in as_named},
         "env": to_data((*plan.env, *plan.user_env)),
@@ -73,6 +76,12 @@ def _summary(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "backend", f"{plan.backend} (scheduler {plan.scheduler})"
     yield "machine", machine.name + (f" ({', '.join(devices)})" if devices else "")
     yield "workers", f"{job.nodes} x {plan.procs_per_node} (launcher {job.launcher})"
+    if job.spares:
+        yield "spares", str(job.spares)
+    if job.min_nodes:
+        yield "min nodes", str(job.min_nodes)
+    if plan.avoid_nodes:
+        yield "avoids", ", ".join(plan.avoid_nodes)
     if job.image:
         yield "image", job.image
     if plan.code and job.code:
@@ -95,6 +104,7 @@ def _sections(plan: Plan, verbose: bool) -> Iterator[tuple[str, list[str]]]:
     for phase, steps in plan.steps.items():
         if phase != "finalize":
             yield phase, scripts(steps)
+    yield "checks", scripts(plan.checks)
     yield "services", scripts(plan.services)
     words = " ".join(map(_word, plan.command))
     yield "launch", [*scripts(plan.wrappers), _line(words, plan.command_origin)]

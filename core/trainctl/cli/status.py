@@ -38,6 +38,8 @@ def command(run_id: str | None, catalog: Catalog, as_json: bool) -> None:
         "scheduler": status.scheduler,
         "job id": status.job_id,
         "nodes": status.nodes,
+        "spares": status.spares or None,
+        "blamed": ", ".join(status.blamed or ()) or None,
         "submitted": _when(status.created),
         "started": status.started and _when(status.started),
         "ended": status.ended and _when(status.ended),

@@ -35,6 +35,14 @@ def nccl_rules(plugin: str) -> tuple[Rule, ...]:
             "NCCL_SOCKET_IFNAME and NCCL_IB_HCA.",
         ),
         Rule(
+            name=f"{plugin}.dead_link",
+            pattern=r"NET/IB\w* ?: .*Got (non-fatal )?async (fatal )?event.*: "
+            r"(port error|local catastrophic error)",
+            kind="network",
+            host_fault=True,
+            advice="An RDMA port of this node went down. Check its cable and its card.",
+        ),
+        Rule(
             name=f"{plugin}.nccl_link",
             pattern=r"NET/IB\w* ?: ?Got completion from peer",
             kind="network",

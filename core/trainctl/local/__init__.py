@@ -18,7 +18,7 @@ def trainctl_schedulers() -> list[Scheduler]:
 
 @hookimpl
 def trainctl_validate(ctx: Context) -> list[Problem]:
-    nodes, gpus = ctx.job.nodes, len(ctx.site.facts.get("gpus", ()))
+    nodes, gpus = ctx.job.members, len(ctx.site.facts.get("gpus", ()))
     each = ctx.machine.accelerators.count if ctx.machine.accelerators else 0
     problems = [
         Problem(f"mount {mount.name!r} needs a path on `local`; use --mount {mount.name}=PATH")

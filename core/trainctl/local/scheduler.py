@@ -54,14 +54,14 @@ class LocalScheduler(Scheduler):
     name = "local"
     family = "local"
     poll_interval = 0.4
-    stops_on_interrupt = True
+    stops_on_interrupt = takes_spares = True
 
     def site(self, job: Job, machine: Machine, options: Options, *, offline: bool) -> Site:
         gpus = machine.gpu_vendor.find() if machine.gpu_vendor else []
         return Site(
             storage=str(state_home()),
             shared_environment=True,
-            gpus_per_node=len(gpus) // job.nodes,
+            gpus_per_node=len(gpus) // job.members,
             facts={"gpus": gpus},
         )
 
@@ -73,7 +73,7 @@ class LocalScheduler(Scheduler):
                 "command": [*agent, "run", *_arguments(plan, folder, node)],
                 "env": _gpu_share(plan, node),
             }
-            for node in range(plan.job.nodes)
+            for node in range(plan.job.members)
         ]
         lines = [
             shlex.join(["env", *map("=".join, n["env"].items()), *n["command"]]) for n in nodes
@@ -89,7 +89,7 @@ class LocalScheduler(Scheduler):
                 "id": plan.run_id,
                 "history": RunFolder(plan.output_dir, plan.run_id).history,
             },
-            data={"nodes": nodes, "requeues": plan.job.requeues},
+            data={"nodes": nodes, "requeues": plan.job.requeues, "elastic": plan.job.elastic},
         )
 
     def submit(

@@ -25,9 +25,10 @@ _LOST = "node_lost"
 class Agents:
     """The agents between one requeue and the next."""
 
-    def __init__(self, folder: str, requeues: int) -> None:
+    def __init__(self, folder: str, requeues: int, elastic: bool) -> None:
         self._folder = folder
         self._requeues = requeues
+        self._elastic = elastic
         self._stop_file = f"{folder}/stop-{requeues}"
         self._selector = selectors.DefaultSelector()
         self._pids: dict[int, int] = {}
@@ -68,16 +69,22 @@ class Agents:
         outcome = _take(f"{self._folder}/outcome-{node}").strip()
         text = _take(f"{self._folder}/verdict-{node}").partition("[event] ")[2]
         code = os.waitstatus_to_exitcode(status)
+        if self._elastic and node:  # Node 0 decides whether the job goes on without it.
+            return
         if not outcome and not 0 <= code <= 128:
             outcome = _LOST
             _append(f"{self._folder}/killed-{self._requeues}", f"{node}\n")
         self.outcomes.add(outcome)
-        if outcome == "succeeded":
+        if outcome == "succeeded" and not self._elastic:
             return
         import json
 
         # The others are told who is gone, so that none waits for `node_timeout`.
         verdict = json.loads(text) if text.endswith("\n") else {}
+        for absent in self._pids.keys() & set(verdict.get("absent", ())):
+            self._kill(absent)
+        if outcome == "succeeded":
+            return
         failure = verdict.get("failure") or {}
         gone = failure["node"] if failure.get("kind") == _LOST else node
         if not verdict.get("agreed"):
@@ -147,7 +154,11 @@ def _kill_orphans() -> None:
 
 
 def supervise(
-    folder: str, nodes: list[tuple[list[str], dict[str, str]]], allowed: int, submitter: int
+    folder: str,
+    nodes: list[tuple[list[str], dict[str, str]]],
+    allowed: int,
+    elastic: bool,
+    submitter: int,
 ) -> None:
     """`nodes` has each agent's command and variables. The `submitter` waits on that pipe."""
     interrupted = False
@@ -160,7 +171,7 @@ def supervise(
     for requeues in range(allowed + 1):
         if requeues:
             open(f"{folder}/requeued-{requeues}", "w").close()
-        agents = Agents(folder, requeues)
+        agents = Agents(folder, requeues, elastic)
         signal.signal(signal.SIGTERM, interrupt)
         try:
             for node, (command, env) in enumerate(nodes):
@@ -196,6 +207,7 @@ def main(folder: str, alive: int) -> None:
             folder,
             [(node["command"], node["env"]) for node in spec["nodes"]],
             spec["requeues"],
+            spec["elastic"],
             submitter,
         )
     finally:

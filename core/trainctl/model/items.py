@@ -152,4 +152,6 @@ class Rule:
     kind: FailureKind | None = None
     echo: bool = False
     """The message only shows that another rank failed, so the cause is looked for elsewhere."""
+    host_fault: bool = False
+    """The host is at fault and not the program, so the job leaves it behind if it can."""
     origin: str = ""

@@ -204,6 +204,14 @@ class Job:
         check=matching(r"(?!\.\.?$)[^/\x00-\x1f]{1,100}", "1 to 100 characters, with no slash"),
     )
     nodes: int = option(1, help="How many nodes.", check=between(1, MAX_NODES))
+    spares: int = option(
+        0, help="Further nodes, which wait prepared to take a lost rank.", check=between(0, 1024)
+    )
+    min_nodes: int | None = option(
+        None,
+        help="With no spare left, go on with fewer nodes, down to this many.",
+        check=between(1, MAX_NODES),
+    )
     procs_per_node: int | None = option(
         None, help="Workers a node; by default one per accelerator, else 1.", check=between(1, 1024)
     )
@@ -238,6 +246,9 @@ class Job:
     setup: tuple[Step, ...] = option((), help="Steps that install dependencies.")
     compile: tuple[Step, ...] = option((), help="Steps that finish before any worker starts.")
     services: tuple[Step, ...] = option((), help="Run beside the workers and stopped with them.")
+    checks: tuple[Step, ...] = option(
+        (), help="Run on each node before each attempt. A failure blames the host."
+    )
     finalize: tuple[Step, ...] = option((), help="Steps run after the workers, however they end.")
     launcher: Literal["direct", "torchrun", "none"] = option(
         "direct", help="What starts the workers; `none` is one process a node."
@@ -279,3 +290,13 @@ class Job:
         program = self.run if isinstance(self.run, str) else next(iter(self.run), "")
         if isinstance(program, str) and not program.strip():
             raise ValueError("run is empty; give the command to run")
+
+    @property
+    def members(self) -> int:
+        """How many nodes the scheduler is to give: `nodes` and `spares`."""
+        return self.nodes + self.spares
+
+    @property
+    def elastic(self) -> bool:
+        """Whether the job goes on in its allocation when a node other than node 0 is lost."""
+        return (self.min_nodes or self.nodes) < self.members

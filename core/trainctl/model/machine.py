@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from trainctl.model.fields import between, option
+from trainctl.model.fields import between, matching, option
 from trainctl.model.items import Piece
 
 T = TypeVar("T")
@@ -29,6 +29,11 @@ class CommonOptions:
     )
     gpu_vendor: str | None = option(
         None, help="Whose GPUs the machine `generic` has: `nvidia`, the default, or `amd`."
+    )
+    avoid_nodes: tuple[str, ...] | None = option(
+        None,
+        help="A cluster's hosts to keep off; by default those that your runs lately blamed.",
+        check=matching(r"\w[-.\w]*", "the name of one host"),
     )
 
 

@@ -109,6 +109,10 @@ class Plan(Context):
     code: Snapshot | None
     """None with `code: none`. An offline plan leaves out what it would have to fetch."""
     _submitted: Submitted
+    checks: tuple[Step, ...] = ()
+    pair_test: Step | None = None
+    avoid_nodes: tuple[str, ...] = ()
+    """The hosts to keep off: the option's, or else those that were lately blamed."""
     offline: bool = False
     """It may hold placeholders, so it can be read but not submitted."""
 
@@ -135,6 +139,7 @@ class Plan(Context):
             command=tuple(submitted["command"]),
             commit=self.code.commit if self.code else None,
             dirty=self.code.dirty if self.code else None,
+            spares=self.job.spares,
         )
 
     @property

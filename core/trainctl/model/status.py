@@ -44,6 +44,11 @@ class RunInfo:
     commit: str | None = None
     dirty: bool | None = None
     """Whether the code differed from `commit`."""
+    spares: int | None = None
+
+    @property
+    def members(self) -> int:
+        return self.nodes + (self.spares or 0)
 
     def to_json(self) -> dict[str, Any]:
         return attrs.asdict(self)
@@ -94,6 +99,10 @@ class Status(RunInfo):
     """The latest training step that was seen."""
     last_output: float | None = None
     """When a worker last printed."""
+    blamed: tuple[str, ...] | None = attrs.field(
+        default=None, converter=attrs.converters.optional(tuple[str, ...])
+    )
+    """The hosts that were lost, or found at fault."""
 
     @property
     def done(self) -> bool:

@@ -22,6 +22,8 @@ def agent_plan(plan: Plan) -> str:
         run_id=plan.run_id,
         name=job.name,
         nodes=job.nodes,
+        spares=job.spares,
+        min_nodes=job.min_nodes or job.nodes,
         procs_per_node=plan.procs_per_node,
         image=job.image if plan.family != "local" else None,
         # It is part of cached steps' keys, and what is built for one maker's GPUs suits no other's.
@@ -43,6 +45,8 @@ def agent_plan(plan: Plan) -> str:
         secrets=tuple(secret.name for secret in job.secrets),
         steps=tuple(step for step in steps if step.phase != "finalize"),
         services=tuple(_step(service, "train") for service in plan.services),
+        checks=tuple(_step(check, "check") for check in plan.checks),
+        pair_test=_step(plan.pair_test, "pair_test") if plan.pair_test else None,
         finalize=tuple(step for step in steps if step.phase == "finalize"),
         launcher=job.launcher,
         wrappers=tuple(travelling.Wrapper(w.name, w.run, w.ranks, w.needs) for w in plan.wrappers),
@@ -51,7 +55,8 @@ def agent_plan(plan: Plan) -> str:
             for word in plan.command
         ),
         rules=tuple(
-            travelling.Rule(r.pattern, r.kind, r.advice or "", bool(r.echo)) for r in plan.rules
+            travelling.Rule(r.pattern, r.kind, r.advice or "", bool(r.echo), bool(r.host_fault))
+            for r in plan.rules
         ),
         restarts=job.restarts,
         requeues=job.requeues,

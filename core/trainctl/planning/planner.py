@@ -15,6 +15,7 @@ from trainctl.errors import UsageError
 from trainctl.model.items import EnvVar, Label, Mount, Piece
 from trainctl.model.machine import LOCAL, Machine
 from trainctl.model.plan import Context, Plan
+from trainctl.planning.avoiding import with_hosts_to_avoid
 from trainctl.planning.description import describe
 from trainctl.planning.hooks import asking
 from trainctl.planning.hooks.selection import select_plugins
@@ -68,6 +69,8 @@ def name_run(
     resumed = os.fspath(output_dir) if output_dir else None
     if resumed and local:
         resumed = os.path.abspath(resumed)
+    if resolved.job.spares and not place.scheduler.takes_spares:
+        raise UsageError(f"the scheduler {place.scheduler.name} cannot hold `spares`; remove them")
     ctx, output_root = _context(resolved, staging, resumed)
 
     plugins = select_plugins(place, ctx.machine, settled, resolved.registry)
@@ -84,6 +87,12 @@ def name_run(
     pieces += [item for item in resources if isinstance(item, Piece)]
     labels = asking.labels(settled, [item for item in resources if isinstance(item, Label)])
     work = collect_work(asker, settled)
+    rehearsals = [step for steps in work.steps.values() for step in steps if step.rehearsal]
+    if rehearsals and (ctx.job.min_nodes or ctx.job.nodes) < ctx.job.nodes:
+        raise UsageError(
+            f"the step {rehearsals[0].name} compiles for {ctx.job.nodes} nodes, so the job cannot "
+            "shrink; use `spares` in place of min_nodes"
+        )
 
     # Last, so that a job which is refused packs nothing.
     code, notes = staging.code(settled, unsent=[output_root, resumed, ctx.site.storage])
@@ -96,6 +105,8 @@ def name_run(
         steps=work.steps,
         services=work.services,
         wrappers=work.wrappers,
+        checks=work.checks,
+        pair_test=work.pair_test,
         env=tuple(env),
         user_env=asking.user_env(settled),
         labels=labels,
@@ -109,7 +120,7 @@ def name_run(
         offline=offline,
     )
     refuse_leaks(result)
-    return result
+    return with_hosts_to_avoid(result, place.scheduler)
 
 
 def _context(resolved: Resolved, staging: Staging, resumed: str | None) -> tuple[Context, str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
 
@@ -48,21 +48,38 @@ class Attempts:
         if seen.hosts and self.count and seen.requeues <= self.requeues:
             # A released agent knows only the kernel's name for its host, which may be a pod's.
             self._hosts[self.count - 1].update(_by_node(seen.hosts))
+        self._ranks: dict[int, Sequence[int | None]] = {
+            event.attempt: event.body.members
+            for event in self.events
+            if isinstance(event.body, AttemptStart | Verdict) and event.body.members
+        }
+        """The member that had each node rank, in the attempts of an elastic job."""
         for event, start in of_kind(AttemptStart, self.events):
-            self._hosts[event.attempt].update(_by_node(start.hosts or ()))
+            pairs = zip(start.members or range(nodes), start.hosts or (), strict=False)
+            self._hosts[event.attempt].update((i, h) for i, h in pairs if i is not None and h)
 
     def hosts(self) -> dict[int, Hosts]:
-        """Each attempt's hosts, by node, where any is known."""
+        """Each attempt's hosts, by node rank, where any is known."""
         return {
-            attempt: tuple(map(known.get, range(self._nodes)))
+            attempt: tuple(None if i is None else known.get(i) for i in self._members(attempt))
             for attempt, known in sorted(self._hosts.items())
             if known and attempt < self.count
         }
 
+    def _members(self, attempt: int) -> Sequence[int | None]:
+        return self._ranks.get(attempt, range(self._nodes))
+
+    def blamed(self, failures: Iterable[Failure | None]) -> tuple[str, ...]:
+        """The agents cannot name a host that took their coordinator with it."""
+        bodies = [e.body for e in self.events if isinstance(e.body, AttemptStart | Verdict)]
+        lost = [each.host for each in failures if each and each.kind == "node_lost" and each.host]
+        return tuple(dict.fromkeys([*(host for body in bodies for host in body.blamed), *lost]))
+
     def latest_hosts(self) -> Hosts | None:
         if self.count:
             return self.hosts().get(self.count - 1)
-        return tuple(self._seen.hosts) if self._seen.hosts and any(self._seen.hosts) else None
+        hosts = self._seen.hosts
+        return tuple(hosts[: self._nodes]) if hosts and any(hosts) else None
 
     def placed(self, failure: Failure, attempt: int) -> Failure:
         """With its attempt, and the host that its node had then."""
@@ -78,7 +95,8 @@ class Attempts:
             if attempt not in best or source > best[attempt][0]:
                 best[attempt] = source, public_failure(failure)
         found = {attempt: failure for attempt, (_, failure) in best.items()}
-        causes = self._seen.requeue_causes or {}
+        # A swap is a requeue to the agents and not to the scheduler, so their counts then differ.
+        causes = {} if self._ranks else self._seen.requeue_causes or {}
         for requeues, attempt in self._requeued().items():
             agents = found.get(attempt)
             if agents is None or (agents.kind in _SYMPTOMS and requeues in causes):

@@ -30,6 +30,8 @@ class Phases:
     def summary(self) -> str:
         """`train`, or where nodes differ, `compile (3 of 4 nodes), train (1 of 4 nodes)`."""
         counts = Counter(start.phase for _, start in self._current())
+        for idle in ("spare", "benched"):  # Such nodes say nothing of what the job is doing.
+            del counts[idle]
         if len(counts) == 1:
             return str(*counts)
         return ", ".join(f"{name} ({n} of {self._nodes} nodes)" for name, n in counts.items())

@@ -97,10 +97,11 @@ def status_and_attempts(
         step=progress.step,
         last_output=progress.last_output,
     )
+    status = attrs.evolve(status, blamed=attempts.blamed(status.failures or ()))
     if seen.state == "pending":
         return attrs.evolve(status, reason=seen.reason), attempts
     if seen.state == "running":
-        phases = Phases(info.nodes)
+        phases = Phases(info.members)
         phases.add(attempts.events)
         reason = phases.summary() or seen.reason
         return attrs.evolve(status, state="running", reason=reason), attempts
@@ -112,7 +113,9 @@ def status_and_attempts(
         ended = info.created
     failure = failure and _with_host(failure, attempts, seen)
     status = attrs.evolve(status, state=state, exit_code=exit_code, failure=failure, ended=ended)
-    return status, attempts
+    return attrs.evolve(
+        status, blamed=attempts.blamed([*(status.failures or ()), failure])
+    ), attempts
 
 
 def status_for(info: RunInfo, state: State, **fields: Any) -> Status:

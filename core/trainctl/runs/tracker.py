@@ -235,14 +235,23 @@ class Tracker:
             last = each * self.info.nodes - 1
             if strays := [rank for rank in ranks if not 0 <= rank <= last]:
                 raise UsageError(f"run {self.info.id} has ranks 0 to {last}, not {strays[0]}")
-            nodes = nodes or [rank // each for rank in ranks]
+            # With spares, or after shrinking, a rank may be on any node.
+            nodes = nodes or (
+                range(self.info.members) if self._is_elastic() else [rank // each for rank in ranks]
+            )
         elif ranks:  # A scheduler may otherwise follow only some nodes.
-            nodes = nodes or range(self.info.nodes)
+            nodes = nodes or range(self.info.members)
         return sorted(set(nodes)) or None
 
+    def _is_elastic(self) -> bool:
+        recipe = (self.record.description or {}).get("recipe", {})
+        return bool(self.info.spares or recipe.get("min_nodes"))
+
     def _check_node(self, node: int) -> None:
-        if not 0 <= node < self.info.nodes:
-            raise UsageError(f"run {self.info.id} has nodes 0 to {self.info.nodes - 1}, not {node}")
+        if not 0 <= node < self.info.members:
+            raise UsageError(
+                f"run {self.info.id} has nodes 0 to {self.info.members - 1}, not {node}"
+            )
 
     def _is_being_submitted(self) -> bool:
         """Until then the scheduler may know nothing of the job, which must not look like an end."""

@@ -114,6 +114,7 @@ NEURON = (
     ),
     Rule(
         name="neuron.hardware",
+        host_fault=True,
         pattern=r"Uncorrectable memory error is detected on Neuron device.*Failing execution",
         advice="The device's memory is faulty. Replace the node, then use `run --resume`.",
     ),

@@ -83,6 +83,8 @@ def problems(ctx: Context, tpu: Tpu) -> Iterator[Problem]:
         yield Problem(fault)
     if ctx.procs_per_node != 1:
         yield Problem("one worker drives all of a TPU node's chips; leave out procs_per_node")
+    if ctx.job.elastic:
+        yield Problem("a TPU slice runs only as a whole; leave out `spares` and min_nodes")
     if ctx.scheduler == "pytorchjob":
         yield Problem(
             "a TPU slice's nodes find each other as an Indexed Job, which a PyTorchJob is not; "

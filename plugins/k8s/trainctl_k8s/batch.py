@@ -27,6 +27,7 @@ class JobScheduler(KubernetesScheduler):
     """
 
     name = "job"
+    takes_spares = True
     controller = Controller(kind=JOB, pod_selector=_JOB_NAME + "={}", node_label=_INDEX)
 
     def wiring(self, plan: Plan, name: str) -> Wiring:
@@ -51,9 +52,13 @@ class JobScheduler(KubernetesScheduler):
 
 
 class JobSetScheduler(KubernetesScheduler):
-    """The scheduler `jobset`. A lost pod fails its Job, and all pods are then made anew."""
+    """The scheduler `jobset`. A lost pod fails its Job, and all pods are then made anew.
+
+    In a job that can do without a pod, that pod alone is replaced, as under `job`.
+    """
 
     name = "jobset"
+    takes_spares = True
     controller = Controller(
         kind=JOBSET,
         pod_selector="jobset.sigs.k8s.io/jobset-name={},jobset.sigs.k8s.io/replicatedjob-name=node",
@@ -62,12 +67,13 @@ class JobSetScheduler(KubernetesScheduler):
     )
 
     def wiring(self, plan: Plan, name: str) -> Wiring:
+        count = FAILURE_COUNT if plan.job.elastic else "jobset.sigs.k8s.io/restart-attempt"
         return Wiring(
             leader=f"{name}-node-0-0.{name}",
             leader_labels={_JOB_NAME: f"{name}-node-0", _INDEX: "0"},
             node_field=_annotation(_INDEX),
-            requeue_field=_annotation("jobset.sigs.k8s.io/restart-attempt"),
-            rejoin=False,
+            requeue_field=_annotation(count),
+            rejoin=plan.job.elastic,
             suspends=True,
         )
 
@@ -78,7 +84,7 @@ class JobSetScheduler(KubernetesScheduler):
     def jobset_spec(self, plan: Plan, template: Json) -> Json:
         job = {
             "metadata": {"labels": names.run_labels(plan)},
-            "spec": _indexed_job(plan, template, "FailJob", []),
+            "spec": _indexed_job(plan, template, "Count" if plan.job.elastic else "FailJob", []),
         }
         rules = [
             {
@@ -112,20 +118,22 @@ def _indexed_job(plan: Plan, template: Json, on_loss: str, fatal: list[int]) -> 
         return {"action": action, "onExitCodes": test}
 
     inits = [c for c in template["spec"].get("initContainers", ()) if "restartPolicy" not in c]
+    # Where the others can go on without a pod, nothing that befalls it may end them.
+    give_up = "FailIndex" if plan.job.elastic else "FailJob"
     rules = [
-        *[on_exit("FailJob", names.CONTAINER, "In", fatal)] * bool(fatal),
+        *[on_exit(give_up, names.CONTAINER, "In", fatal)] * bool(fatal),
         on_exit(on_loss, names.CONTAINER, "In", list(LOST_CODES)),
         # The agents exit together. Failing the Job at the first would delete the others' logs.
         on_exit("FailIndex", names.CONTAINER, "NotIn", [0, TOLD_TO_STOP]),
         {"action": on_loss, "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
         # Never FailJob, the one action that also sees the pods which a suspension has deleted.
         on_exit("Count", names.CONTAINER, "In", [TOLD_TO_STOP]),
-        *(on_exit("FailJob", container["name"], "NotIn", [0]) for container in inits[:15]),
+        *(on_exit(give_up, container["name"], "NotIn", [0]) for container in inits[:15]),
     ]
     return {
         "completionMode": "Indexed",
-        "completions": plan.job.nodes,
-        "parallelism": plan.job.nodes,
+        "completions": plan.job.members,
+        "parallelism": plan.job.members,
         "backoffLimitPerIndex": plan.job.requeues,
         "podFailurePolicy": {"rules": rules},
         "template": template,

@@ -42,7 +42,7 @@ from trainctl_k8s.manifests.pod_template import Wiring, artifacts_dir, given_met
 from trainctl_k8s.manifests.services import leader_service
 from trainctl_k8s.run.address import Address, described_run, run_annotation, run_annotation_on
 from trainctl_k8s.run.handle import Controller, Handle
-from trainctl_k8s.submit.discovery import discover
+from trainctl_k8s.submit.discovery import discover, enough_remain
 from trainctl_k8s.submit.queue_checks import refuse_the_impossible
 from trainctl_k8s.submit.submission import Submission, Workload
 
@@ -194,6 +194,9 @@ class KubernetesScheduler(Scheduler):
             plan = attrs.evolve(plan, job=attrs.evolve(plan.job, image="registry.invalid/any"))
         return examine(self.api(plan.options), self.controller, self.render(plan).data)
 
+    def can_avoid(self, plan: Plan) -> bool:
+        return enough_remain(self.api(plan.options), plan)
+
     def find(self, options: Options) -> Iterator[tuple[RunInfo, Ref]]:
         return ((info, attrs.asdict(address)) for info, address in self._present(options))
 
@@ -259,7 +262,8 @@ def _address(
         namespace=names.namespace_of(plan),
         name=name,
         run_id=plan.run_id,
-        nodes=plan.job.nodes,
+        nodes=plan.job.members,
+        least=(plan.job.min_nodes or plan.job.nodes) if plan.job.elastic else None,
         requeues=plan.job.requeues,
         gang_restarts=not wiring.rejoin,
         stuck_timeout=options.stuck_timeout,
@@ -285,6 +289,6 @@ def _storage_warnings(plan: Plan, submission: Submission, *, lasts: bool) -> Ite
             "outlast the pods; put it under a mount or workdir_claim"
         )
     modes = plan.site.facts.get("claims", {})
-    for claim in submission.claims() if plan.job.nodes > 1 else ():
+    for claim in submission.claims() if plan.job.members > 1 else ():
         if claim in modes and not {"ReadWriteMany", "ReadOnlyMany"} & set(modes[claim]):
             yield f"the claim {claim} is not ReadWriteMany, so only one node at a time can mount it"

@@ -59,7 +59,7 @@ def spec_on_runtime(plan: Plan, template: Json, version: str, runtime: Json | No
     if "tolerations" in pod:  # the list replaces the runtime's
         pod["tolerations"] = [*own_pod.get("tolerations", ()), *pod["tolerations"]]
     trainer = {
-        "numNodes": plan.job.nodes,
+        "numNodes": plan.job.members,
         "numProcPerNode": plan.procs_per_node,
         "image": container["image"],
         # A runtime's `args` outlive a new command, but are replaced by new ones.

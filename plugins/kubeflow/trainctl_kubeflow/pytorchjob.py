@@ -28,7 +28,7 @@ class PyTorchJobScheduler(KubernetesScheduler):
     """
 
     name = "pytorchjob"
-    restarts_containers = True
+    restarts_containers = takes_spares = True
     controller = Controller(
         kind=PYTORCHJOB,
         pod_selector="training.kubeflow.org/job-name={}",
@@ -52,12 +52,12 @@ class PyTorchJobScheduler(KubernetesScheduler):
         restart = "ExitCode" if job.requeues else "Never"
         if plan.pieces_of(RestartOnFailure):
             restart = "OnFailure"
-            policy["backoffLimit"] = job.nodes * job.requeues + 1  # it sums over the pods
+            policy["backoffLimit"] = job.members * job.requeues + 1  # it sums over the pods
 
         pod = {key: value for key, value in template["spec"].items() if key != "restartPolicy"}
         pod["containers"] = [{**pod["containers"][0], "name": self.controller.container}]
         worker = {
-            "replicas": job.nodes,
+            "replicas": job.members,
             "restartPolicy": restart,
             "template": {**template, "spec": pod},
         }

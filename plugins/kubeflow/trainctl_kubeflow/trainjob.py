@@ -71,6 +71,10 @@ class TrainJobScheduler(JobSetScheduler):
         warnings = tuple(runtime_warnings(plan, version, facts.get("runtime")))
         return Workload(top=TRAINJOB.new(metadata, spec=spec), warnings=warnings)
 
+    def can_avoid(self, plan: Plan) -> bool:
+        """An override's affinity would replace an existing runtime's own."""
+        return not plan.options["runtime"] and super().can_avoid(plan)
+
     def submit(
         self, plan: Plan, request: Request, secrets: Mapping[str, str], progress: Progress
     ) -> Ref:
@@ -90,13 +94,13 @@ class TrainJobScheduler(JobSetScheduler):
         job["labels"] = {**job["labels"], ANCESTOR: "trainer"}
         # No torch policy: the agent sets the workers' variables itself.
         runtime = {
-            "mlPolicy": {"numNodes": plan.job.nodes},
+            "mlPolicy": {"numNodes": plan.job.members},
             "template": {"metadata": {"labels": own["labels"]}, "spec": jobset},
         }
         spec = {
             "runtimeRef": {"kind": RUNTIME.name, "name": metadata["name"]},
             **lifecycle(plan),
-            "trainer": {"numNodes": plan.job.nodes},
+            "trainer": {"numNodes": plan.job.members},
         }
         return Workload(
             top=TRAINJOB.new(metadata, spec=spec),

@@ -33,7 +33,7 @@ def allocation_of(plan: Plan, cluster: Cluster, raw: Sequence[str]) -> Allocatio
     """Whatever `raw` sbatch arguments set in any of Slurm's ways is left to them."""
     options, devices = plan.options.of(SlurmOptions), plan.machine.accelerators
     gpus = devices.count if devices and devices.kind == "gpu" else 0
-    in_slurms_words = gpus_in_gres(options, plan.job.nodes)
+    in_slurms_words = gpus_in_gres(options, plan.job.members)
     groups = cluster.groups or ()
     fitting = [group for group in groups if group.gpus_of(options.gpu_type) >= gpus]
     minutes, warning_seconds, warnings = _time(plan, fitting or groups, raw)
@@ -66,7 +66,7 @@ def allocation_of(plan: Plan, cluster: Cluster, raw: Sequence[str]) -> Allocatio
     if (
         given(raw, "--gpus")
         and not given(raw, "--gpus-per-node")
-        and plan.job.nodes > 1
+        and plan.job.members > 1
         and roomier
     ):
         warnings.append(f"Slurm may spread --gpus unevenly; write --gpus-per-node={gpus} instead")

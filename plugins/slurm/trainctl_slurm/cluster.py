@@ -58,7 +58,7 @@ def describe_site(job: Job, options: SlurmOptions, host: LoginHost | None) -> Si
         storage=cluster.workdir,
         # Apptainer's images are read-only, so pip installs into the shared home folder.
         shared_environment=runtime_of(job.image, options) in ("none", "apptainer"),
-        gpus_per_node=gpus_in_gres(options, job.nodes),
+        gpus_per_node=gpus_in_gres(options, job.members),
         facts={"slurm": cluster},
     )
 

@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from shlex import join, quote
 from typing import Literal
 
-from trainctl import Finding, Plan, render_template
+from trainctl import Finding, Plan, Request, render_template
 from trainctl_slurm.allocation import gpus_to_request
 from trainctl_slurm.cluster import Cluster, partition_of
 from trainctl_slurm.containers import runtime_of
 from trainctl_slurm.login import LoginHost
 from trainctl_slurm.options import SlurmOptions
 from trainctl_slurm.script import pythons, render
+from trainctl_slurm.shell import Reply
 from trainctl_slurm.submit import exports
 
 _LOCAL_FILE_SYSTEMS = ("tmpfs", "ramfs", "overlayfs", "ext2/ext3", "xfs", "btrfs")
@@ -36,9 +37,14 @@ def examine(host: LoginHost, plan: Plan) -> Iterator[Finding]:
         yield _exists(host, f"mount {mount.name}", str(mount.path))
     if host.run("sacct --noheader --allocations --starttime=now").code:
         yield Finding("accounting", "ok", "off: old jobs' results come from their files")
-    reply = host.run(f"{exports(host, plan)}printf %s {quote(request.text)} | sbatch --test-only")
+    reply = rehearse(host, plan, request)
     said = re.sub(r"sbatch: (error: )?(Job \d+ )?", "", reply.error)
     yield Finding("sbatch --test-only", "error" if reply.code else "ok", said)
+
+
+def rehearse(host: LoginHost, plan: Plan, request: Request) -> Reply:
+    """Ask Slurm whether it would take the job."""
+    return host.run(f"{exports(host, plan)}printf %s {quote(request.text)} | sbatch --test-only")
 
 
 def _workdir(host: LoginHost, workdir: str) -> Finding:
@@ -78,8 +84,8 @@ def _nodes(plan: Plan, cluster: Cluster, options: SlurmOptions) -> Iterator[Find
         if group.up and group.gpus_of(options.gpu_type) >= gpus and group.cpus >= cpus:
             fitting[group.partition] += group.count
     count = max(fitting.values(), default=0)
-    detail = f"{count} fit (GPUs: {gpus}, CPUs: {cpus}), and the job needs {plan.job.nodes}"
-    yield Finding("nodes", "ok" if count >= plan.job.nodes else "error", detail)
+    detail = f"{count} fit (GPUs: {gpus}, CPUs: {cpus}), and the job needs {plan.job.members}"
+    yield Finding("nodes", "ok" if count >= plan.job.members else "error", detail)
 
 
 def _modules(host: LoginHost, plan: Plan, options: SlurmOptions) -> Finding:

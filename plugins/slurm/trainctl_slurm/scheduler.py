@@ -33,6 +33,7 @@ class SlurmScheduler(Scheduler):
     """The scheduler that runs a job as one batch script, with an agent on each node."""
 
     name = "slurm"
+    takes_spares = True
     family = "slurm"
     options = SlurmOptions
     poll_interval = 1.0  # of the job's files; the controller is asked far less often
@@ -97,6 +98,11 @@ class SlurmScheduler(Scheduler):
         from trainctl_slurm.doctor import examine
 
         return examine(self._host(plan.options), plan)
+
+    def can_avoid(self, plan: Plan) -> bool:
+        from trainctl_slurm.doctor import rehearse
+
+        return not rehearse(self._host(plan.options), plan, self.render(plan)).code
 
     def find(self, options: Options) -> Iterable[tuple[RunInfo, Ref]]:
         from trainctl_slurm.finding import own_jobs

@@ -11,13 +11,13 @@ from trainctl_slurm.allocation import allocation_of
 from trainctl_slurm.cluster import Cluster
 from trainctl_slurm.containers import container_of
 from trainctl_slurm.login import PIN_TOOLS
-from trainctl_slurm.options import SlurmOptions, SlurmPiece, omitted
+from trainctl_slurm.options import SlurmOptions, SlurmPiece, given, omitted
 from trainctl_slurm.shared_record import share
 from trainctl_slurm.submitit_adapter import batch_script
 
 _PASSED_ON = (
     *("partition", "account", "qos", "reservation", "constraint"),
-    *("nodelist", "exclude", "dependency", "segment"),
+    *("nodelist", "dependency"),
 )
 _UNTIMED_FINALIZE = 3600
 _COSTS = {
@@ -49,7 +49,11 @@ def render(plan: Plan) -> Request:
     finalize = sum(step.timeout or _UNTIMED_FINALIZE for step in plan.steps.get("finalize", ()))
     blobs = f"{cluster.workdir}/blobs"
     work = f"{options.node_workdir}/{plan.run_id}" if options.node_workdir else f"{folder}/work"
+    excluded = ",".join(filter(None, (options.exclude, *plan.avoid_nodes)))
+    slices = _slices(plan, options.segment)
     values = {
+        "excluded": given(raw, "--exclude") or excluded,
+        "slices": slices,
         "folder": folder,
         "share": share(folder),
         "blobs": blobs,
@@ -71,7 +75,10 @@ def render(plan: Plan) -> Request:
     flags = {
         **{name: getattr(options, name) for name in _PASSED_ON},
         **allocation.flags,
-        "nodes": job.nodes,
+        "nodes": job.members,
+        "no-kill": job.elastic or None,
+        "exclude": excluded or None,
+        "segment": options.segment and job.members // slices if job.spares else options.segment,
         "ntasks-per-node": 1,
         "clusters": options.cluster,
         "job-name": job.name,
@@ -103,6 +110,24 @@ def pythons(options: SlurmOptions) -> str:
         if options.python == "python3"
         else quote(options.python)
     )
+
+
+def _slices(plan: Plan, segment: int | None) -> int:
+    """How many groups of nodes a spare cannot cross between."""
+    job = plan.job
+    if not segment or not job.elastic or segment >= job.nodes:
+        return 1
+    count = job.nodes // segment
+    if job.nodes % segment or job.spares % count:
+        raise UsageError(
+            f"{job.spares} spares cannot be shared among {job.nodes} nodes in segments of "
+            f"{segment}; make `spares` a multiple of {count}, and `nodes` of {segment}"
+        )
+    if (job.min_nodes or job.nodes) < job.nodes:
+        raise UsageError(
+            "a job in several segments cannot shrink; use `spares` in place of min_nodes"
+        )
+    return count
 
 
 def _check_secrets(plan: Plan) -> None:

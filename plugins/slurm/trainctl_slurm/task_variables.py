@@ -13,7 +13,8 @@ def task_variables(ctx: Context) -> list[EnvVar]:
     nodes, is_ranked = ctx.job.nodes, ctx.job.launcher != "none"
     each = ctx.procs_per_node if is_ranked else 1
     tasks = "${WORLD_SIZE}" if is_ranked else "${TRAINCTL_NNODES}"
-    layout = f"{each}(x{nodes})" if nodes > 1 else str(each)
+    count = "${TRAINCTL_NNODES}" if ctx.job.elastic else nodes
+    layout = f"{each}(x{count})" if nodes > 1 else str(each)
     values = {
         "PROCID": "${RANK}" if is_ranked else "${TRAINCTL_NODE_RANK}",
         "LOCALID": "${LOCAL_RANK}" if is_ranked else "0",
@@ -22,6 +23,8 @@ def task_variables(ctx: Context) -> list[EnvVar]:
         "NTASKS_PER_NODE": str(each),
         **dict.fromkeys(("TASKS_PER_NODE", "STEP_TASKS_PER_NODE"), layout),
     }
+    if ctx.job.elastic:
+        values |= dict.fromkeys(("NNODES", "JOB_NUM_NODES", "STEP_NUM_NODES"), str(count))
     if each > 1:
         values["CPUS_PER_TASK"] = "${TRAINCTL_SLURM_CPUS}"  # node.sh.j2 works it out
     elif ctx.procs_per_node > 1:

@@ -1,6 +1,6 @@
 """A coordinator whose members and clock are in the test's hands."""
 
-from trainctl.agent.control.coordinator import Coordinator
+from trainctl.agent.control.coordinator import Coordinator, Ways
 from trainctl.agent.protocol.control import Barrier, Hello, Member, Past, Report, Stage
 from trainctl.agent.protocol.failures import Failure, Fault
 from trainctl.agent.protocol.plan import Plan
@@ -19,12 +19,15 @@ class Ports:
 
 def plan_with(**keys):
     usual = {"restarts": 0, "requeues": 3, "start_timeout": 1800, "node_timeout": 300}
+    usual |= {"nodes": 1, "spares": 0, "min_nodes": keys.get("nodes", 1), "steps": ()}
     fields = {**dict.fromkeys(Plan._fields), **usual, "stop_signal": "SIGTERM", "grace": 120}
     return Plan(**{**fields, "output_dir": "/out", **keys})
 
 
 class Run:
-    def __init__(self, nodes=3, rejoin=False, present=None, past=None, **keys):
+    def __init__(
+        self, nodes=3, rejoin=False, present=None, past=None, avoids=False, slices=1, **keys
+    ):
         self.plan = plan_with(nodes=nodes, **keys)
         self.now = 1.0
         self.reports = {}
@@ -32,11 +35,11 @@ class Run:
             self.plan,
             "digest",
             Member(0, "first0", "first0"),
-            rejoin,
+            Ways(rejoin, avoids, slices),
             Ports(),
             lambda: EPOCH + self.now,
         )
-        for node in range(present or nodes):
+        for node in range(present or self.plan.members):
             assert self.join(node, "first", past if node else None)
 
     @property
@@ -48,7 +51,7 @@ class Run:
         return self.leader.phase
 
     def join(self, node, session, past=None):
-        report, name = Report(ready=True), f"{session}{node}"
+        report, name = Report(prepared=True, ready=True), f"{session}{node}"
         hello = Hello(Member(node, name, name), past or Past(), report)
         admitted = self.leader.admit(hello, self.now)
         if admitted:

@@ -6,7 +6,7 @@ import itertools
 import random
 
 from agent.control.driver import EPOCH, Ports, plan_with
-from trainctl.agent.control.coordinator import TRANSITIONS, Coordinator
+from trainctl.agent.control.coordinator import TRANSITIONS, Coordinator, Ways
 from trainctl.agent.control.membership import FENCE_GRACE
 from trainctl.agent.protocol import failures
 from trainctl.agent.protocol.control import (
@@ -15,6 +15,7 @@ from trainctl.agent.protocol.control import (
     Hello,
     Member,
     Past,
+    Personal,
     Phase,
     Report,
     Stage,
@@ -23,7 +24,7 @@ from trainctl.agent.protocol.failures import Failure, Fault, Grade
 from trainctl.agent.protocol.stops import StopWord, stopped
 
 NODES, NODE_TIMEOUT = 4, 30
-SEEDS = range(200)
+SEEDS = range(300)
 
 
 class Agent:
@@ -32,9 +33,10 @@ class Agent:
     def __init__(self, index, name, now):
         self.member = Member(index, name, name)
         self.report = Report()
-        self.told = Directive()
+        self.told, self.personal = Directive(), Personal()
         self.heard = now
-        self.running = None
+        self.running = self.rank = None
+        self.frozen = False
         self.silent = self.connected = False
 
 
@@ -42,8 +44,11 @@ class World:
     def __init__(self, seed):
         self.random = choose = random.Random(seed)
         self.rejoin = choose.random() < 0.7
+        spares, least = (choose.randrange(3), choose.randrange(2, 5)) if seed % 2 else (0, NODES)
         self.plan = plan_with(
             nodes=NODES,
+            spares=spares,
+            min_nodes=least,
             restarts=choose.randrange(3),
             requeues=choose.randrange(4),
             node_timeout=NODE_TIMEOUT,
@@ -52,22 +57,25 @@ class World:
         )
         self.now = 1.0
         self.names = (f"host{number}" for number in itertools.count())
-        self.agents = [Agent(index, next(self.names), self.now) for index in range(NODES)]
+        self.agents = [
+            Agent(index, next(self.names), self.now) for index in range(self.plan.members)
+        ]
         self.leader = Coordinator(
             self.plan,
             "digest",
             self.agents[0].member,
-            self.rejoin,
+            Ways(self.rejoin),
             Ports(),
             lambda: EPOCH + self.now,
         )
         self.completed = set()
-        """The attempt and index of each member whose workers finished unprompted."""
+        """The attempt and rank of each member whose workers finished unprompted."""
         self.happened = set()
         """The kind of each fault that really struck."""
         self.hosts = collections.defaultdict(set)
         self.phases = {Phase.JOINING}
         self.verdict = None
+        self.sizes = {}
 
     # The moves
 
@@ -80,16 +88,22 @@ class World:
         if agent.running is not None:
             halted = told.phase is not Phase.RUNNING or attempt != agent.running or report.stop
             if halted or self.random.random() < 0.1:
-                self.completed |= set() if halted else {(agent.running, agent.member.index)}
+                self.completed |= set() if halted else {(agent.running, agent.rank)}
                 self.end_workers(agent)
         elif report.leaving:
             self.die(agent)
         elif told.ending or report.stop:
             passed = told.barrier.stage >= Stage.FINALIZE
             self.say(agent, barrier=Barrier(Stage.FINISHED if passed else Stage.FINALIZE))
+        elif attempt is not None and not report.prepared:
+            self.say(agent, prepared=True)
+        elif not agent.personal.seat:
+            self.say(agent, ready=False)
         elif attempt is not None and attempt > report.finished:
             if report.ready and told.phase >= Phase.RUNNING:
-                agent.running = attempt
+                agent.running, agent.rank = attempt, agent.personal.seat.rank
+                self.sizes[attempt] = told.assignment.nodes
+                assert not agent.personal.benched
             self.say(agent, ready=agent.running is None)
 
     def fail(self, agent):
@@ -100,7 +114,8 @@ class World:
                 self.random.choice([Grade.ECHO, Grade.WORKER]),
             )
             failure = Failure("exit", "", agent.member.index, exit_code=code, attempt=agent.running)
-            self.end_workers(agent, fault=Fault(grade, failure))
+            is_the_hosts = grade is Grade.WORKER and self.random.random() < 0.3
+            self.end_workers(agent, fault=Fault(grade, failure, host_fault=is_the_hosts))
 
     def stop(self, agent):
         word = self.random.choice([StopWord.CANCELLED, StopWord.PREEMPTED, StopWord.PREEMPTED])
@@ -130,7 +145,7 @@ class World:
     def replace(self, _):
         """The scheduler cannot tell a silent member from a dead one, and replaces either."""
         heard = {agent.member.index for agent in self.agents if not agent.silent}
-        if self.rejoin and (absent := sorted(set(range(NODES)) - heard)):
+        if self.rejoin and (absent := sorted(set(range(self.plan.members)) - heard)):
             self.agents.append(Agent(self.random.choice(absent), next(self.names), self.now))
 
     def tick(self, _):
@@ -139,6 +154,8 @@ class World:
             for agent in list(self.agents):
                 if not agent.silent:
                     self.speak(agent)
+                if self.plan.elastic and self.now > agent.heard + self.plan.lease:
+                    agent.frozen = True
                 if (
                     agent.running is not None
                     and self.now > agent.heard + NODE_TIMEOUT + FENCE_GRACE
@@ -165,15 +182,21 @@ class World:
         if agent.connected:
             self.hosts[agent.member.index].add(agent.member.host)
             agent.told, agent.heard = self.leader.directive(), self.now
+            agent.personal = self.leader.personal(agent.member.index)
+            is_current = agent.personal.seat and agent.told.assignment.attempt == agent.running
+            if agent.frozen and agent.running is not None and not is_current:
+                agent.report = agent.report._replace(finished=agent.running)
+                agent.running = None
+            agent.frozen = False
         self.check()
         return agent.connected
 
     # What must always hold
 
     def check(self):
-        running = [agent for agent in self.agents if agent.running is not None]
+        running = [agent for agent in self.agents if agent.running is not None and not agent.frozen]
         assert len({agent.running for agent in running}) <= 1, "two attempts overlap"
-        assert len({agent.member.index for agent in running}) == len(running), "a rank runs twice"
+        assert len({agent.rank for agent in running}) == len(running), "a rank runs twice"
         told = self.leader.directive()
         assert told.phase >= max(self.phases) or max(self.phases) < Phase.ENDING
         self.phases.add(told.phase)
@@ -185,7 +208,9 @@ class World:
         assert verdict.attempts <= 1 + plan.restarts + plan.requeues
         assert [failure.attempt for failure in verdict.failures] == [*range(verdict.attempts - 1)]
         if verdict.state == "succeeded":
-            assert self.completed >= {(verdict.attempts - 1, index) for index in range(NODES)}
+            size = self.sizes[verdict.attempts - 1]
+            assert size >= plan.min_nodes
+            assert self.completed >= {(verdict.attempts - 1, rank) for rank in range(size)}
         elif verdict.state == "cancelled":
             assert "cancelled" in self.happened
         for failure in filter(None, (verdict.failure, *verdict.failures)):
@@ -225,3 +250,4 @@ def test_every_run_ends_truly_and_the_seeds_reach_every_phase_and_ending():
     }
     recovered = {f.kind for v in verdicts if v.state == "succeeded" for f in v.failures}
     assert recovered == {"exit", "node_lost", "preempted"}
+    assert {size for world in played for size in world.sizes.values()} == {2, 3, NODES}

@@ -9,6 +9,8 @@ from ..protocol.events import Progress
 from ..protocol.failures import SUSPENDED, Failure, lost
 
 _MOST_FAILURES = 50
+_MOST_BLAMED = 16
+"""A verdict holds them all, and must fit a pod's termination message."""
 _MOST_TOLD = 5
 """Every member hears of so many earlier failures, and passes them on to a new coordinator."""
 
@@ -21,6 +23,7 @@ class Course:
         self.requeues = 0
         self.excused = 0
         self.suspensions = 0
+        self.blamed: tuple[str, ...] = ()
         self.failures: tuple[Failure, ...] = ()
         self.restarted_for: Failure | None = None
         """The last attempt's failure, if it was in this allocation."""
@@ -39,6 +42,7 @@ class Course:
         self.requeues = max(past.requeues for past in pasts)
         self.excused = max(past.excused for past in pasts)
         self.suspensions = max(past.suspensions for past in pasts)
+        self.blame(*(host for past in pasts for host in past.blamed))
         self.rehearsed |= any(past.rehearsed for past in pasts)
         self.started = min((past.started for past in pasts if past.started), default=wall_time)
         survivors = [past for past in pasts if past.allocated]
@@ -61,6 +65,10 @@ class Course:
             self.suspensions = min(self.suspensions + 1, self.requeues)
             self.restarted_for = known[last] = SUSPENDED._replace(attempt=last)
         self.failures = tuple(known[attempt] for attempt in sorted(known))[-_MOST_FAILURES:]
+
+    def blame(self, *hosts: str | None) -> None:
+        named = dict.fromkeys(host for host in (*self.blamed, *hosts) if host)
+        self.blamed = tuple(named)[-_MOST_BLAMED:]
 
     def next_attempt(self, failure: Failure, *, requeued: bool) -> None:
         self.restarted_for = failure._replace(attempt=self.attempt)
@@ -88,4 +96,5 @@ class Course:
             rehearsed=self.rehearsed,
             excused=self.excused,
             suspensions=self.suspensions,
+            blamed=self.blamed,
         )

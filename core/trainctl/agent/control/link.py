@@ -113,8 +113,8 @@ class Link:
 
     def _converse(self, connection: socket.socket) -> None:
         beat, inbox = self._plan.heartbeat, b""
-        sent = self._whole_report()
-        connection.sendall(wire.line(Hello(self._member, self.past, sent)))
+        sent, standing = self._whole_report(), self.news[0] if self.news else Personal()
+        connection.sendall(wire.line(Hello(self._member, self.past, sent, standing)))
         spoke = began = self._clock.now()
         # A new connection is quicker than TCP's own retries after a cut.
         while (now := self._clock.now()) - max(self._heard, began) < max(4 * beat, 10):
@@ -130,10 +130,12 @@ class Link:
                 data = connection.recv(1 << 16)
                 if not data:
                     return
-                self._heard, self._closed = self._clock.now(), None
                 *lines, inbox = (inbox + data).split(b"\n")
                 if directives := [line for line in lines if line]:
                     self.news = wire.parse_directive(directives[-1])
+                if lines:  # Last, or frozen workers might go on by news that is out of date.
+                    self._heard, self._closed = self._clock.now(), None
+                if directives:
                     self._on_news()
 
     def _whole_report(self) -> Report:

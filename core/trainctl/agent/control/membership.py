@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from ..protocol.control import Member, Past, Report, Seat, Stage
+from ..protocol.control import Hello, Member, Report, Stage
 from ..protocol.plan import Plan
 
 FENCE_GRACE = 5.0
 """The most that a cut-off member gives its workers, since another may take its place."""
+CLOSED_LEASE = 1.0
+"""In an elastic job, how long a member's workers run on once its connection has closed."""
+_FREEZING = 2.0
 
 
 def silence_allowed(plan: Plan, stopping: bool, closed: bool) -> float:
@@ -16,17 +19,20 @@ def silence_allowed(plan: Plan, stopping: bool, closed: bool) -> float:
     return min(plan.node_timeout, 3.0 if closed else 4 * plan.heartbeat)
 
 
-def seat_members(nodes: int) -> dict[int, Seat]:
-    """The policy that gives each member, by its index, a seat."""
-    return {index: Seat(rank=index) for index in range(nodes)}
+def fence_time(plan: Plan) -> float:
+    """After this much silence, a member that lives has frozen or stopped its own workers."""
+    if plan.lease < plan.node_timeout:
+        return plan.lease + _FREEZING + plan.heartbeat
+    return plan.node_timeout + FENCE_GRACE + 2 * plan.heartbeat
 
 
 class Presence:
     """A member that has joined, and the last that was heard of it."""
 
-    def __init__(self, member: Member, past: Past, now: float) -> None:
-        self.member = member
-        self.past = past
+    def __init__(self, hello: Hello, now: float) -> None:
+        self.member = hello.member
+        self.past = hello.past
+        self.standing = hello.standing
         self.report = Report()
         self.heard = now
         self.closed: float | None = None
@@ -46,10 +52,6 @@ class Membership:
         """Since when each place has waited for a replacement. Its member may be yet to leave."""
 
     @property
-    def whole(self) -> bool:
-        return len(self.present) == self._plan.nodes and not self.vacant
-
-    @property
     def counted(self) -> int:
         """The restarts that the scheduler has counted, over all members."""
         return sum(presence.member.requeues for presence in self.present.values())
@@ -59,7 +61,7 @@ class Membership:
         return presence is not None and presence.member.session == member.session
 
     def missing(self) -> list[int]:
-        return [index for index in range(self._plan.nodes) if index not in self.present]
+        return [index for index in range(self._plan.members) if index not in self.present]
 
     def host_of(self, index: int | None) -> str | None:
         """That of the last member in that place, even if it has gone."""
@@ -72,7 +74,7 @@ class Membership:
         silent may be alive, so its place stays shut until it must have stopped its own workers.
         """
         plan = self._plan
-        if not 0 <= member.index < plan.nodes or member.session in self._superseded:
+        if not 0 <= member.index < plan.members or member.session in self._superseded:
             return False
         holder = self.present.get(member.index)
         if holder and holder.closed is not None:
@@ -80,17 +82,18 @@ class Membership:
         last_heard = holder.heard if holder else self._fell_silent.get(member.index)
         if last_heard is None:
             return True
-        return now >= last_heard + plan.node_timeout + FENCE_GRACE + 2 * plan.heartbeat
+        return now >= last_heard + fence_time(plan)
 
     def supersede(self, index: int) -> None:
         """The process that has this place may never come back to it."""
         self._superseded.add(self.present[index].member.session)
 
-    def add(self, member: Member, past: Past, now: float) -> None:
+    def add(self, hello: Hello, now: float) -> None:
+        member = hello.member
         self.vacant.pop(member.index, None)
         self._fell_silent.pop(member.index, None)
         self._hosts[member.index] = member.host
-        self.present[member.index] = Presence(member, past, now)
+        self.present[member.index] = Presence(hello, now)
 
     def overdue(self, now: float, stopped: bool, decided: bool) -> list[Presence]:
         """Those that have been silent for too long. They are to be removed."""
@@ -105,6 +108,16 @@ class Membership:
                     self._fell_silent[index] = presence.heard
         return found
 
-    def any_out_of_touch(self, now: float) -> bool:
+    def fenced(self, now: float) -> list[Presence]:
+        """In an elastic job, those whose workers cannot be running, so their ranks are free."""
+        silence, closing = fence_time(self._plan), CLOSED_LEASE + _FREEZING
+        return [
+            each
+            for each in self.present.values()
+            if each.report.barrier.stage < Stage.TOLD
+            and (now - each.heard > silence or (each.closed and now - each.closed > closing))
+        ]
+
+    def out_of_touch(self, now: float) -> list[int]:
         limit = 3 * self._plan.heartbeat
-        return any(now - presence.heard > limit for presence in self.present.values())
+        return [index for index, presence in self.present.items() if now - presence.heard > limit]

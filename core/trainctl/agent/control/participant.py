@@ -20,9 +20,9 @@ from ..protocol.control import (
 )
 from ..protocol.failures import Failure, Fault, Grade
 from ..protocol.plan import Plan
-from ..protocol.verdicts import may_requeue, verdict_on
+from ..protocol.verdicts import Verdict, may_requeue, verdict_on
 from .link import Link
-from .membership import FENCE_GRACE, silence_allowed
+from .membership import CLOSED_LEASE, FENCE_GRACE, silence_allowed
 from .stops import Stops
 
 _CRASH_PATIENCE = 3.0
@@ -59,6 +59,8 @@ class Participant:
         self.alone = False
         """It has given up on the coordinator, and has a verdict of its own."""
         self.cut_off = False
+        self.lapsed = False
+        """It is out of touch, so its rank may be given to another member at any moment."""
 
     @property
     def report(self) -> Report:
@@ -87,6 +89,10 @@ class Participant:
     @property
     def _most_requeues(self) -> int:
         return self._plan.requeues + self.link.past.suspensions
+
+    @property
+    def is_spare(self) -> bool:
+        return self._plan.elastic and bool(self.directive.assignment) and not self.personal.seat
 
     def pending(self) -> Assignment | None:
         """The assignment, if this member has a seat in it and has not yet run it."""
@@ -142,10 +148,19 @@ class Participant:
         )
         self.alone = True
 
+    def adopt(self, verdict: Verdict) -> None:
+        """For a member that comes after the others have agreed and gone."""
+        told = Barrier(Stage.TOLD)
+        self.directive = Directive(phase=Phase.DECIDED, barrier=told, verdict=verdict)
+        self.alone = True
+
     def refresh(self) -> None:
         self._report_stop()
         if self.alone:
             return
+        if self._plan.elastic and self._member.index:  # Before the news, which may be later.
+            closed = self.link.closed_for() or 0
+            self.lapsed = self.link.silence() > self._plan.lease or closed > CLOSED_LEASE
         news = self.link.news
         if news and news is not self._news:
             self._news = news
@@ -161,7 +176,13 @@ class Participant:
         if stop and stop != self.report.stop:
             replaceable = may_requeue(stop, self._spool.requeues, self._most_requeues)
             preempted = stop.failure.kind == "preempted"
-            leaving = self._rejoin and replaceable and preempted and not self.directive.ending
+            is_spare = self.is_spare and self._member.index > 0
+            leaving = (
+                self._rejoin
+                and (replaceable or is_spare)
+                and preempted
+                and not self.directive.ending
+            )
             self.say(self.report._replace(stop=stop, leaving=leaving))
         if force != self.report.force:
             self.say(self.report._replace(force=force))

@@ -16,7 +16,7 @@ from ..protocol.codec import decode
 from ..protocol.control import Directive, Handshake, Hello, Member, Personal, Report, Transfer
 from ..protocol.plan import Plan
 from . import wire
-from .coordinator import Coordinator
+from .coordinator import Coordinator, Ways
 from .desk import Desk
 from .ports import REHEARSAL, SPARE, WorkerPorts, candidate_ports
 
@@ -61,7 +61,7 @@ class Server:
         digest: str,
         own: Member,
         token: str,
-        rejoin: bool,
+        ways: Ways,
         loopback: bool,
         on_transfer: Callable[[socket.socket, Transfer], None],
     ) -> None:
@@ -69,11 +69,11 @@ class Server:
         self._token = token
         self._loopback = loopback
         self._on_transfer = on_transfer
-        _require_open_files(plan.nodes)
+        _require_open_files(plan.members)
         self._listener = self._bind()
         self.port: int = self._listener.getsockname()[1]
         self.coordinator = Coordinator(
-            plan, digest, own, rejoin, WorkerPorts(self.port, loopback), time.time
+            plan, digest, own, ways, WorkerPorts(self.port, loopback), time.time
         )
         self._desk = Desk(self.coordinator)
         self._clock = Clock()
@@ -134,7 +134,7 @@ class Server:
                 peer = _Peer(connection, address[0], now)
                 self._strangers[peer] = None
                 self._selector.register(connection, selectors.EVENT_READ, peer)
-                if len(self._strangers) > 2 * self._plan.nodes + 128:
+                if len(self._strangers) > 2 * self._plan.members + 128:
                     self._close(next(iter(self._strangers)))
 
     def _receive(self, peer: _Peer, now: float) -> None:

@@ -68,12 +68,18 @@ class History:
         return past._replace(
             attempt=max(requeues, event.attempt + ran),
             requeues=max(requeues, event.requeues + ran),
-            coordinator_host=start.hosts[0] if start.hosts else None,
+            coordinator_host=start.coordinator_host,
+            blamed=_blamed(events),
             started=starts[0][1].started,
             excused=start.excused,
             suspensions=start.suspensions,
             counted=start.counted if suspended else None,
         )
+
+    def success(self) -> Verdict | None:
+        """The run's verdict, if it has already succeeded."""
+        bodies = (event.body for event in _events_in(self._folder.history))
+        return next((b for b in bodies if isinstance(b, Verdict) and b.state == "succeeded"), None)
 
     def _first_run_id(self) -> str:
         """Each run keeps a copy, so it outlasts the removal of the first run's artifacts."""
@@ -91,6 +97,11 @@ def _events_in(folder: str) -> list[Event]:
         with contextlib.suppress(OSError), open(path, "rb") as file:
             events.append(Event.from_line(file.read()))
     return sorted(filter(None, events), key=lambda event: (event.attempt, event.time))
+
+
+def _blamed(events: list[Event]) -> tuple[str, ...]:
+    bodies = [e.body for e in events if isinstance(e.body, (AttemptStart, Verdict))]
+    return tuple(dict.fromkeys(host for body in bodies for host in body.blamed))
 
 
 def _after_suspension(past: Past, last: Event) -> Past:

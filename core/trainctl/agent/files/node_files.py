@@ -12,6 +12,7 @@ from ..logs.spool import Spool
 from ..protocol.control import Member, Past
 from ..protocol.failures import FaultError, cannot_run
 from ..protocol.plan import Plan
+from ..protocol.verdicts import Verdict
 from .artifacts import Artifacts
 from .former_folders import FormerFolders
 from .history import History
@@ -55,6 +56,11 @@ class NodeFiles:
             return self.storage.call(lambda: self.history.past(self._member.requeues, suspended))
         except StalledError as error:
             raise self._cannot("read the run's history", error) from error
+
+    def success(self) -> Verdict | None:
+        with contextlib.suppress(StalledError):
+            return self.storage.call(self.history.success)
+        return None
 
     def set_up(self, plan_text: bytes, blobs: str) -> None:
         for variable, path in self._plan.mounts.items():

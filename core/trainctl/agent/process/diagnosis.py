@@ -12,6 +12,8 @@ from ..protocol.plan import Rule
 
 _LINES_SEARCHED = 60
 _EVIDENCE = 6000
+_TRACEBACK = "Traceback (most recent call last)"
+_FROM_OUTSIDE = (128 + signal.SIGKILL, 128 + signal.SIGTERM)
 _SHELL_SIGNALS = {
     128 + int(signal.Signals["SIG" + n]) for n in ("ABRT", "BUS", "KILL", "SEGV", "TERM")
 }
@@ -37,8 +39,13 @@ def diagnose(
     elif unusable:
         advice = f"The rule `{unusable[0].pattern}` was not tried: the node's Python is too old."
     grade = Grade.ECHO if rule and rule.echo and not killed else Grade.WORKER
+    failure = Failure(kind, message, evidence=_evidence(lines), advice=advice, exit_code=code)
+    crashed = kind == "signal" and code not in _FROM_OUTSIDE
     return Fault(
-        grade, Failure(kind, message, evidence=_evidence(lines), advice=advice, exit_code=code)
+        grade,
+        failure,
+        host_fault=bool(rule and rule.host_fault),
+        unexplained=crashed and not rule and _TRACEBACK not in failure.evidence,
     )
 
 
@@ -63,7 +70,7 @@ def _signal_name(number: int) -> str:
 
 def _evidence(lines: list[str]) -> str:
     recent = [line[:500] for line in lines[-_LINES_SEARCHED:]]
-    starts = [n for n, line in enumerate(recent) if "Traceback (most recent call last)" in line]
+    starts = [n for n, line in enumerate(recent) if _TRACEBACK in line]
     text = "\n".join(recent[starts[0] :] if starts else recent[-20:])
     return text if len(text) <= _EVIDENCE else text[-_EVIDENCE:].partition("\n")[2]
 

@@ -7,6 +7,8 @@ from ..protocol.plan import Plan
 from .children import Processes
 from .environment import Environment
 
+NO_RANK = -1
+
 
 class Node:
     """The place where a member runs processes, and its seat in the current assignment."""
@@ -23,11 +25,12 @@ class Node:
         self.rank = self.nodes = 0
         self.role = self.master = ""
 
-    def take_seat(self, seat: Seat, nodes: int, master: str) -> None:
-        self.rank, self.role, self.nodes, self.master = seat.rank, seat.role, nodes, master
+    def take_seat(self, seat: Seat | None, nodes: int, master: str) -> None:
+        self.rank, self.role = seat or (NO_RANK, "")
+        self.nodes, self.master = nodes, master
         self.environment.absorb(
             {
-                "TRAINCTL_NODE_RANK": str(seat.rank),
+                "TRAINCTL_NODE_RANK": str(seat.rank) if seat else "",
                 "TRAINCTL_NNODES": str(nodes),
                 "TRAINCTL_WORLD_SIZE": str(nodes * self.plan.procs_per_node),
             }

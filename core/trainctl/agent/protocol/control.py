@@ -116,6 +116,28 @@ class Past(NamedTuple):
     """The requeues that are not charged to `requeues`."""
     counted: int | None = None
     """That of the last `AttemptStart`, where the scheduler may have suspended the job since."""
+    blamed: tuple[str, ...] = ()
+
+
+class Pairing(NamedTuple):
+    """A member's part in one round of testing the fabric."""
+
+    name: str
+    side: int
+    """The member on side 0 listens."""
+    address: str | None
+    """That member's, unless it is member 0."""
+    port: int
+
+
+class Personal(NamedTuple):
+    """What one member alone is told, with each directive."""
+
+    seat: Seat | None = None
+    turn: Barrier | None = None
+    benched: bool = False
+    """Its host is at fault, so it gets no seat again."""
+    pairing: Pairing | None = None
 
 
 class Stacks(NamedTuple):
@@ -137,6 +159,8 @@ class Report(NamedTuple):
 
     barrier: Barrier = FIRST_BARRIER
     """The last one that it has reached."""
+    prepared: bool = False
+    """It has run the Plan's steps."""
     ready: bool = False
     """It is prepared, and nothing of an earlier attempt is left."""
     finished: int = -1
@@ -148,6 +172,9 @@ class Report(NamedTuple):
     progress: Progress = NO_PROGRESS
     stacks: Stacks | None = None
     survey: Survey | None = None
+    tested: str = ""
+    """The name of its last pairing, and below, how that went."""
+    passed: bool = False
     fault: Fault | None = None
     stop: Fault | None = None
     """What its scheduler has ordered."""
@@ -164,6 +191,8 @@ class Hello(NamedTuple):
     member: Member
     past: Past
     report: Report
+    standing: Personal = Personal()
+    """What it was last told, which a new coordinator keeps to."""
 
 
 class Directive(NamedTuple):
@@ -184,6 +213,8 @@ class Directive(NamedTuple):
     """Members are to say where their workers are."""
     survey: str = ""
     """The like for a client, with the name that the answers are to bear."""
+    pairing: str = ""
+    """The round of the test in pairs that is under way."""
     force: bool = False
     cause: Fault | None = None
     """Why the run is ending, unless it has succeeded."""
@@ -192,13 +223,6 @@ class Directive(NamedTuple):
     @property
     def ending(self) -> bool:
         return self.phase >= Phase.ENDING
-
-
-class Personal(NamedTuple):
-    """What one member alone is told, with each directive."""
-
-    seat: Seat | None = None
-    turn: Barrier | None = None
 
 
 class Transfer(NamedTuple):

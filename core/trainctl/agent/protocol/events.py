@@ -68,6 +68,11 @@ class AttemptStart(NamedTuple):
     """The requeues so far that are not charged to `requeues`."""
     counted: int = 0
     """The sum of the members' `--requeue`, which any loss makes larger."""
+    members: tuple[int | None, ...] | None = None
+    """The member that has each node rank, in a job where that may not be the rank itself."""
+    coordinator_host: str | None = None
+    blamed: tuple[str, ...] = ()
+    """The hosts that have been found at fault so far."""
 
 
 class Progress(NamedTuple):

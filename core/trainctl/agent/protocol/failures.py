@@ -83,6 +83,10 @@ class Fault(NamedTuple):
     failure: Failure
     requeue: bool = False
     """Another set of nodes may do better."""
+    host_fault: bool = False
+    """It lies with the host of `failure.node`."""
+    unexplained: bool = False
+    """A crash that neither a rule nor the program accounts for."""
 
     def with_failure(self, failure: Failure) -> Fault:
         return self._replace(failure=failure)
@@ -104,7 +108,7 @@ def cannot_run(node: int, message: str, advice: str = "", step: str | None = Non
 def lost(node: int, how: str) -> Fault:
     advice = "Check that node's health and network. `requeues` sets how often the job goes on."
     failure = Failure("node_lost", f"node {node} was lost: {how}", node, advice=advice)
-    return Fault(Grade.STOP, failure, requeue=True)
+    return Fault(Grade.STOP, failure, requeue=True, host_fault=True)
 
 
 def crashed(node: int, traceback: str) -> Fault:

@@ -60,6 +60,7 @@ class Rule(NamedTuple):
     kind: FailureKind | None
     advice: str
     echo: bool
+    host_fault: bool
 
 
 class Plan(NamedTuple):
@@ -68,6 +69,8 @@ class Plan(NamedTuple):
     run_id: str
     name: str
     nodes: int
+    spares: int
+    min_nodes: int
     procs_per_node: int
     image: str | None
     machine: str
@@ -90,6 +93,8 @@ class Plan(NamedTuple):
     secrets: tuple[str, ...]
     steps: tuple[Step, ...]
     services: tuple[Step, ...]
+    checks: tuple[Step, ...]
+    pair_test: Step | None
     finalize: tuple[Step, ...]
     launcher: str
     wrappers: tuple[Wrapper, ...]
@@ -111,8 +116,23 @@ class Plan(NamedTuple):
     """What the run says of itself beside its artifacts. The agent only stores it."""
 
     @property
+    def members(self) -> int:
+        return self.nodes + self.spares
+
+    @property
+    def elastic(self) -> bool:
+        """Whether the job can go on without one of its members."""
+        return self.min_nodes < self.members
+
+    @property
+    def lease(self) -> float:
+        """For how long a member's workers may run on with no word from the coordinator."""
+        shortened = max(10.0, self.node_timeout / 30)
+        return min(self.node_timeout, shortened) if self.elastic else self.node_timeout
+
+    @property
     def heartbeat(self) -> float:
-        timeouts = (self.node_timeout, self.hang_timeout, self.step_timeout)
+        timeouts = (self.lease, self.hang_timeout, self.step_timeout)
         return max(0.05, min(5.0, *(timeout / 6 for timeout in timeouts if timeout)))
 
     @property

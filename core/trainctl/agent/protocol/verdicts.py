@@ -44,6 +44,12 @@ class Verdict(NamedTuple):
     """Those of earlier attempts, in brief."""
     incomplete: bool = False
     """It ended since some member did not join in time, of which the scheduler may know more."""
+    blamed: tuple[str, ...] = ()
+    """The hosts that were found at fault."""
+    members: tuple[int | None, ...] | None = None
+    """As in the last `AttemptStart`, unless that is too long to repeat."""
+    absent: tuple[int, ...] = ()
+    """The members without which the others went on, and for which nobody need wait."""
 
     @property
     def outcome(self) -> Outcome:

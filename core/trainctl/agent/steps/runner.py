@@ -19,7 +19,7 @@ from ..process.environment import Exports
 from ..process.node import Node
 from ..process.scripts import Result, run_script, write_script
 from ..protocol import failures
-from ..protocol.control import Barrier, StepResult
+from ..protocol.control import Barrier, Pairing, StepResult
 from ..protocol.events import Exit, StepStart
 from ..protocol.failures import Fault, FaultError, Grade
 from ..protocol.plan import Step
@@ -28,6 +28,7 @@ from .outputs import Outputs, is_glob
 T = TypeVar("T")
 
 _BAKED = "/opt/trainctl/baked"
+_NOT_A_COMMAND = (126, 127)
 
 
 class Steps:
@@ -62,14 +63,36 @@ class Steps:
                 self._take_turn(step, barrier)
                 return
             run.meet_at(barrier)
-            if node.rank == 0:
+            if produces := node.rank == 0:
                 self._produce(step)
             run.meet_at(barrier.next())
-            if node.rank != 0:
+            if self._depot and step.name not in self._depot.results and not produces:
+                self._produce(step)  # It has replaced the member 0 that had the result.
+            elif not produces:
                 self._receive(step)
         except (OSError, PackError) as error:
             message = f"step {step.name} on node {node.index}: {error}"
             raise failures.cannot_run(node.index, message, step=step.name) from error
+
+    def check(self) -> None:
+        """Run the job's `checks`. What they export is not kept."""
+        for step in self._node.plan.checks:
+            self.execute(step, lambda: self._run.ending)
+
+    def test_pair(self, pairing: Pairing, leader: str) -> None:
+        """Run this member's half of a test of the fabric, and report how it went."""
+        run, node = self._run, self._node
+        assert node.plan.pair_test
+        pair = {"SIDE": pairing.side, "ADDR": pairing.address or leader, "PORT": pairing.port}
+        env = node.environment.for_step()
+        env.update({f"TRAINCTL_PAIR_{name}": str(value) for name, value in pair.items()})
+        passed = False
+        with contextlib.suppress(FaultError, Ending):
+            self.execute(
+                node.plan.pair_test, lambda: run.ending or run.personal.pairing != pairing, env
+            )
+            passed = True
+        run.say(run.report._replace(tested=pairing.name, passed=passed))
 
     def finalize(self, step: Step, barrier: Barrier) -> None:
         """Only a forced stop cuts it short. A failure is reported, and the next step still runs."""
@@ -77,7 +100,7 @@ class Steps:
         run.meet_at(barrier)
         succeeded = not run.directive.cause
         wanted = step.when == "always" or (step.when == "success") == succeeded
-        if not wanted or (step.scope == "once" and node.rank != 0):
+        if not wanted or run.is_spare or (step.scope == "once" and node.rank != 0):
             return
         try:
             if run.force:
@@ -158,12 +181,13 @@ class Steps:
                 exit_code=128 + signal.SIGTERM,
                 advice="Raise its `timeout`.",
             )
-        return Fault(Grade.FINAL, failure)
+        is_the_hosts = step.phase == "check" and result.code not in _NOT_A_COMMAND
+        return Fault(Grade.FINAL, failure, host_fault=found.host_fault or is_the_hosts)
 
     def _take_turn(self, step: Step, barrier: Barrier) -> None:
         run = self._run
         installs = step.phase == "install_dependencies" and not step.parallel
-        if installs and self._node.plan.shared_environment and self._node.nodes > 1:
+        if installs and self._node.plan.shared_environment and self._node.plan.members > 1:
             run.say(run.report._replace(turn=barrier))
             run.await_unless_ending(lambda: run.personal.turn == barrier)
         self._produce(step)
@@ -189,7 +213,7 @@ class Steps:
         self._workspace.note_copies(paths)
         # The cache holds files alone, so it cannot stand for a step that exports.
         key = key if paths and not exports and node.rank == 0 else None
-        shares = step.scope == "once" and node.nodes > 1
+        shares = step.scope == "once" and node.plan.members > 1
         path, digest = outputs.pack(paths) if paths and (key or shares) else (None, None)
         if key and path and digest:
             outputs.store(key, path, digest)
@@ -213,7 +237,7 @@ class Steps:
                 self._spool.say(f"step {step.name} is baked into the image, so it is skipped")
                 return result.exports
         if node.plan.image:
-            nodes = 1 if step.scope == "once" else node.nodes
+            nodes = 1 if step.scope == "once" else node.plan.members
             self._spool.note(
                 f"step {step.name} is not baked into this image, so {nodes} "
                 f"node{'s are' if nodes > 1 else ' is'} about to run it, and may hit a package "

@@ -17,6 +17,7 @@ from ..protocol.control import Phase
 from ..protocol.events import Exit, PhaseStart
 from ..protocol.failures import Fault, Grade
 from ..protocol.plan import Step
+from .fence import Fence
 from .group import Workers
 from .hook_folder import HookFolder
 from .hooked_child import Launch
@@ -47,7 +48,7 @@ class Attempt:
         self._ended_services: list[Child] = []
         self._successors = successors
         self._hook = HookFolder(node.scratch, node.plan)
-        self._was_halted = False
+        self._was_halted = self._is_stopping = False
         self._workers = Workers(node, workspace.cwd, number, run.directive.port, spool.note)
         self._witness = Witness(node, run, spool, files, self._hook, self._workers, number)
         self._grade: Grade | None = None
@@ -56,6 +57,15 @@ class Attempt:
     def run(self) -> None:
         node, workers = self._node, self._workers
         of_steps = node.processes.groups() - self._successors.groups()
+        refresh = node.processes.on_wake
+        if node.plan.elastic:
+            fence = Fence(self._run, node.processes, lambda: self._is_stopping, self._spool.note)
+
+            def refresh_and_fence() -> None:
+                refresh()
+                fence.tend()
+
+            node.processes.on_wake = refresh_and_fence
         try:
             if not self._halted():
                 self._start()
@@ -64,6 +74,7 @@ class Attempt:
                 workers.await_launcher(self._halted_after_answering)
         finally:
             stuck = self._stop(of_steps | self._successors.groups())
+            node.processes.on_wake = refresh
             self._successors.hear_out()
             self._witness.keep_dumps()
         if stuck:
@@ -74,7 +85,7 @@ class Attempt:
     def _halted(self) -> bool:
         run, assignment = self._run, self._run.directive.assignment
         is_current = assignment and assignment.attempt == self._number
-        goes_on = is_current and run.directive.phase is Phase.RUNNING
+        goes_on = is_current and run.personal.seat and run.directive.phase is Phase.RUNNING
         if run.cut_off and not self._was_halted:
             run.complain(failures.lost(self._node.index, "it could not reach node 0"))
             self._grade = Grade.STOP
@@ -163,6 +174,8 @@ class Attempt:
 
     def _stop(self, spare: set[int]) -> list[tree.Process]:
         node, run, workers = self._node, self._run, self._workers
+        self._is_stopping = True
+        node.processes.on_wake()  # Before any frozen worker is woken for its grace.
         if workers.running:
             self._spool.event(PhaseStart("stop"))
         services = {child.pid for child in (*self._services.values(), *self._ended_services)}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import attrs
 
 from trainctl import builtin
+from trainctl.builtin import hosts
 from trainctl.config.layers import Settled
 from trainctl.model.items import Step, Wrapper
 from trainctl.model.plan import PHASES
@@ -29,11 +30,14 @@ class Work(NamedTuple):
     steps: dict[str, tuple[Step, ...]]
     services: tuple[Step, ...]
     wrappers: tuple[Wrapper, ...]
+    checks: tuple[Step, ...]
+    pair_test: Step | None
     warnings: list[str]
 
 
 def collect_work(asker: Asker, settled: Settled) -> Work:
     lists = {key: _steps(asker, key) for key in (*PHASES, "services")}
+    lists["checks"] = _checks(asker)
     wrappers = asker.ask("launch", Wrapper)
     arranger = Arranger({**lists, "launch": wrappers}, builtin.optional_steps(asker.ctx))
     skip = asker.ctx.job.skip
@@ -41,7 +45,28 @@ def collect_work(asker: Asker, settled: Settled) -> Work:
         arranger.check_skipped(skip, settled.keys["skip"].where)
     steps = {key: arranger.arrange(key, items, skip) for key, items in lists.items()}
     services = steps.pop("services")
-    return Work(steps, services, arranger.arrange("launch", wrappers, skip), arranger.warnings)
+    checks = steps.pop("checks")
+    # It is listed with them so that a check can replace it, as any step can another.
+    tests = [step for step in checks if hosts.PAIR_TEST in (step.name, step.replaces)]
+    return Work(
+        steps,
+        services,
+        arranger.arrange("launch", wrappers, skip),
+        tuple(step for step in checks if step not in tests),
+        next(iter(tests), None),
+        arranger.warnings,
+    )
+
+
+def _checks(asker: Asker) -> list[Step]:
+    job = asker.ctx.job
+    own = [
+        attrs.evolve(
+            step, name=step.name or f"checks.{number}", timeout=step.timeout or job.start_timeout
+        )
+        for number, step in enumerate(job.checks, 1)
+    ]
+    return [*hosts.pair_tests(asker.ctx), *own]
 
 
 def _steps(asker: Asker, key: str) -> list[Step]:

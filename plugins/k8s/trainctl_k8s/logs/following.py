@@ -84,10 +84,13 @@ class FollowedLogs:
         for event in events:
             self._job.remember(event)
             self._add_node(dig(dict(event), "failure", "node"))
+            if members := event.get("members"):  # Trainers print from the first or the last rank.
+                for node in (members[0], members[-1]):
+                    self._add_node(node, always=True)
 
-    def _add_node(self, node: int | None) -> None:
+    def _add_node(self, node: int | None, *, always: bool = False) -> None:
         with self._lock:
-            room = len(self._nodes) < 2 + _MOST_FAILING
+            room = always or len(self._nodes) < 2 + _MOST_FAILING
             if self._picks and node is not None and node not in self._nodes and room:
                 self._nodes.add(node)
                 for pod in list(self._pods.values()):

@@ -44,7 +44,7 @@ def claim_objects(plan: Plan) -> list[tuple[Kind, Json]]:
     if _needs_domain(plan):
         # The driver makes the template that is named here.
         channel = {"resourceClaimTemplate": {"name": _template(plan, "channel")}}
-        spec = {"numNodes": plan.job.nodes, "channel": channel}
+        spec = {"numNodes": plan.job.min_nodes or plan.job.nodes, "channel": channel}
         objects.append((COMPUTE_DOMAIN, COMPUTE_DOMAIN.new(names.metadata(plan), spec=spec)))
     return objects
 

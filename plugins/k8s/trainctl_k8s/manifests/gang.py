@@ -67,7 +67,7 @@ def gang_pieces(ctx: Context) -> Iterator[Piece]:
         return
     name, queue = object_name(ctx, _GROUP), options.gang_queue or gang.default_queue
     spec = {
-        "minMember": ctx.job.nodes,
+        "minMember": ctx.job.min_nodes or ctx.job.nodes,
         "queue": queue,
         "priorityClassName": queue and options.priority_class,
     }

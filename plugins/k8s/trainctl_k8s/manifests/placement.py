@@ -29,21 +29,32 @@ def slice_size(ctx: Context) -> int:
 
     A slice divides the node count (Kueue would leave the rest gated for ever), fits the machine's
     NVLink domain, and holds whole groups of `slice_group` ranks. Raises UsageError otherwise.
+    Its share of the job's spares comes on top.
     """
     options = ctx.options.of(KubernetesOptions)
     nodes, group, wanted = ctx.job.nodes, options.slice_group, options.slice_size
-    domain = ctx.machine.nvlink_nodes if ctx.machine.nvlink_nodes > 1 else nodes
+    spares = ctx.job.spares
+    domain = ctx.machine.nvlink_nodes if ctx.machine.nvlink_nodes > 1 else ctx.job.members
 
     def fault(size: int) -> str | None:
         if size > nodes or nodes % size:
             return f"does not divide {nodes} nodes"
         if size > domain:
             return f"does not fit an NVLink domain of {domain} nodes"
+        if spares % (nodes // size):
+            return f"makes {nodes // size} slices, among which {spares} spares cannot be shared"
+        if size + spares * size // nodes > domain:
+            return f"does not fit an NVLink domain of {domain} nodes with its share of the spares"
         if size * ctx.procs_per_node % group:
             return f"has {size * ctx.procs_per_node} ranks, which splits groups of {group}"
         return None
 
     sound = [size for size in range(1, min(nodes, domain) + 1) if not fault(size)]
+    if spares and not sound:
+        raise UsageError(
+            f"{spares} spares cannot be shared among equal slices of {nodes} nodes so that each "
+            f"fits {domain} nodes; change `spares` to a multiple of the number of slices"
+        )
     if not sound:
         raise UsageError(
             f"{nodes} nodes of {ctx.procs_per_node} ranks cannot be cut into equal slices of at "
@@ -86,11 +97,27 @@ def topology_annotations(plan: Plan) -> tuple[dict[str, str], list[str]]:
         annotations[KUEUE + "podset-required-topology"] = required
     elif preferred:
         annotations[KUEUE + "podset-preferred-topology"] = preferred
+    if (
+        slices
+        and size != plan.job.nodes
+        and (plan.job.min_nodes or plan.job.nodes) < plan.job.nodes
+    ):
+        raise UsageError(
+            "a job in several slices cannot shrink; use `spares` in place of min_nodes"
+        )
     if slices:
         annotations[KUEUE + "podset-slice-required-topology"] = slices
-        annotations[KUEUE + "podset-slice-size"] = str(size)
+        annotations[KUEUE + "podset-slice-size"] = str(
+            size and size + size * plan.job.spares // plan.job.nodes
+        )
     unused = sized and not slices
     return annotations, ["no slices are made without the option topology_slices"] * unused
+
+
+def slice_count(plan: Plan) -> int:
+    """How many slices Kueue makes of the job, each with its share of the spares."""
+    size = topology_annotations(plan)[0].get(KUEUE + "podset-slice-size")
+    return plan.job.members // int(size) if size else 1
 
 
 def _level(label: str | None) -> str | None:

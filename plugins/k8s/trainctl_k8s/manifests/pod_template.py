@@ -14,7 +14,7 @@ from trainctl_k8s.manifests import devices, names, pieces
 from trainctl_k8s.manifests.merge import merged, plain
 from trainctl_k8s.manifests.options import KubernetesOptions
 from trainctl_k8s.manifests.payload import PLAN_KEY, REF_KEY, RESTARTS_KEY, Payload
-from trainctl_k8s.manifests.placement import is_queued, topology_annotations
+from trainctl_k8s.manifests.placement import is_queued, slice_count, topology_annotations
 from trainctl_k8s.manifests.pod_patch import patched
 from trainctl_k8s.manifests.volumes import OWN_PREFIX, Storage, storage
 
@@ -75,7 +75,7 @@ def pod_template(plan: Plan, wiring: Wiring, payload: Payload) -> Json:
         "dnsPolicy": "ClusterFirstWithHostNet" if host_network else None,
         "hostIPC": any(piece.ipc for piece in access) or None,
         "nodeSelector": node_selector(plan.pieces, options),
-        "affinity": _affinity(plan.pieces_of(pieces.NodeAffinity)),
+        "affinity": _affinity(plan),
         "tolerations": _tolerations(plan, options),
         "resourceClaims": devices.pod_claims(plan),
         "initContainers": _init_containers(plan, options, store),
@@ -129,6 +129,8 @@ def _command(plan: Plan, wiring: Wiring, blobs_dir: str) -> list[str]:
         *("--host", "$(TRAINCTL_NODE_NAME)", "--ref", f"{names.JOB_DIR}/{REF_KEY}"),
         *["--rejoin"] * (wiring.rejoin and plan.job.requeues > 0),
     ]
+    if plan.job.spares and (slices := slice_count(plan)) > 1:
+        agent += ["--slices", str(slices)]
     if plan.options["workdir_claim"]:
         agent += ["--index", names.RUN_INDEX]
     # Where no controller counts losses, the eviction of every pod looks just like a suspension.
@@ -179,16 +181,28 @@ def _security(privileged: bool, capabilities: Iterable[str]) -> Json:
     return pruned({"privileged": privileged or None, "capabilities": added})
 
 
-def _affinity(tests: tuple[pieces.NodeAffinity, ...]) -> Json:
+def _affinity(plan: Plan) -> Json:
+    tests = plan.pieces_of(pieces.NodeAffinity)
+
     def expression(test: pieces.NodeAffinity) -> Json:
         return pruned({"key": test.key, "operator": test.operator, "values": list(test.values)})
 
-    required = [expression(test) for test in tests if test.weight is None]
+    # A test of a field takes one value.
+    others = [
+        {"key": "metadata.name", "operator": "NotIn", "values": [h]} for h in plan.avoid_nodes
+    ]
+    is_firm = plan.options["avoid_nodes"] is not None or "node_labels" in plan.site.facts
+    labels = [expression(test) for test in tests if test.weight is None]
+    required = pruned({"matchExpressions": labels, "matchFields": others if is_firm else None})
+    preferred = [{"weight": 100, "preference": {"matchFields": others}}] * bool(
+        others and not is_firm
+    )
     rules = {
         # Separate terms would be alternatives.
         "requiredDuringSchedulingIgnoredDuringExecution": required
-        and {"nodeSelectorTerms": [{"matchExpressions": required}]},
-        "preferredDuringSchedulingIgnoredDuringExecution": [
+        and {"nodeSelectorTerms": [required]},
+        "preferredDuringSchedulingIgnoredDuringExecution": preferred
+        + [
             {"weight": test.weight, "preference": {"matchExpressions": [expression(test)]}}
             for test in tests
             if test.weight is not None

@@ -23,7 +23,7 @@ def headless(selector: Mapping[str, str]) -> Json:
 
 def leader_service(plan: Plan, wiring: Wiring) -> tuple[Wiring, list[OwnedObject]]:
     """In a large job, the Service of node 0 alone, and the wiring that uses it."""
-    if plan.job.nodes <= _MOST_NAMES or not wiring.leader_labels:
+    if plan.job.members <= _MOST_NAMES or not wiring.leader_labels:
         return wiring, []
     service = OwnedObject(SERVICE, "leader", headless(wiring.leader_labels))
     return attrs.evolve(wiring, leader=object_name(plan, service.name)), [service]

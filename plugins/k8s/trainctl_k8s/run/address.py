@@ -42,6 +42,8 @@ class Address:
     """The pod template of a data mover that sees `artifacts`."""
     index: str | None = None
     """The folder, which that mover also sees, in which the run can be found by its id."""
+    least: int | None = None
+    """The fewest of its `nodes` with which it runs, if it can do without some."""
 
     @staticmethod
     def of(ref: Ref) -> Address:
@@ -69,6 +71,7 @@ _SHAPES: dict[str, Any] = {
     **dict.fromkeys(("name", "run_id"), str),
     **dict.fromkeys(("nodes", "requeues"), int),
     **dict.fromkeys(("stuck_timeout", "start_timeout"), (int, float)),
+    "least": (int, type(None)),
     "gang_restarts": bool,
     "parts": [[str, str, str, str]],
     "mover": (_MOVER, type(None)),

@@ -38,7 +38,9 @@ def assess(job: Handle) -> Assessment:
 
 def _assess(job: Handle, top: Json | None, pods: list[Pod]) -> Assessment:
     now, current = job.api.now(), newest(pods)
-    live = [pod for pod in pods if not pod.finished and not pod.abandoned(now)]
+    absent = _given_up(current)
+    current = [pod for pod in current if pod.node not in absent]
+    live = [pod for pod in pods if not (pod.finished or pod.abandoned(now) or pod.node in absent)]
     ending = job.recall(top)
 
     if not top or "deletionTimestamp" in top["metadata"]:
@@ -57,6 +59,10 @@ def _assess(job: Handle, top: Json | None, pods: list[Pod]) -> Assessment:
     if final or all_succeeded:
         return ended.by_itself(job, top, current)
 
+    if absent and not live:  # The controller would wait for them, or replace them.
+        found = ended.by_itself(job, top, current)
+        return attrs.evolve(found, halt=Ending(events=found.seen.events[:4]))
+
     if job.is_suspended(top):
         events = _recent_events(job, current)
         held = kueue.suspension(job.api, top, is_stopping=bool(live))
@@ -65,6 +71,8 @@ def _assess(job: Handle, top: Json | None, pods: list[Pod]) -> Assessment:
     if ending := _dead_end(job, top, current, now):
         return _hopeless(ending, "it has ended, but some pods have not")
     wait, events = _wait(job, top, pods, current, now), _recent_events(job, current)
+    if wait and _has_enough(job, current):
+        return Assessment(Observation(state="running", reason=wait.reason, events=events))
     # A pod's status may lag behind its agent's first lines.
     if not wait or (wait.is_routine and _have_joined(job, current)):
         return Assessment(Observation(state="running", events=events))
@@ -92,6 +100,18 @@ def _has_run(job: Handle, top: Json, pods: list[Pod]) -> bool:
     if any(status.get("failed") or status.get("restarts") for status in statuses):
         return True
     return kueue.was_resumed(job.api, top)
+
+
+def _given_up(current: list[Pod]) -> set[int]:
+    """The nodes without which the others have come to a final verdict."""
+    verdicts = filter(None, (pod.verdict for pod in current if pod.ended_for_good))
+    return set(next((each.get("absent") or () for each in verdicts if each.get("agreed")), ()))
+
+
+def _has_enough(job: Handle, current: list[Pod]) -> bool:
+    """A job with spares, or one that can shrink, does not wait for all its pods."""
+    running = [pod.node for pod in current if pod.running]
+    return 0 in running and len(running) >= (job.address.least or job.address.nodes + 1)
 
 
 def _have_joined(job: Handle, current: list[Pod]) -> bool:
@@ -137,6 +157,8 @@ def _wait(
 
 def _dead_end(job: Handle, top: Json, current: list[Pod], now: float) -> Ending | None:
     """The controller would restart a run that has failed for good, or wait for its stragglers."""
+    if job.address.least and any(pod.node == 0 and pod.running for pod in current):
+        return None  # Node 0 decides what the others' ends mean.
     for pod in (pod for pod in current if pod.ended_for_good):
         since = epoch(dig(pod.exit, "finishedAt") or pod.item["metadata"]["creationTimestamp"])
         # Agents that share a verdict end by themselves, but may first copy large files.

@@ -15,7 +15,7 @@ from trainctl_k8s.submit.submission import NOT_YET_SEEN, Submission
 def quotas(api: Api, job: Submission) -> Iterator[Finding]:
     """A dry run tries one pod, and a quota may have room for that and not for all."""
     requests, limits = demand(job), demand(job, "limits")
-    asked = dict.fromkeys(("pods", "count/pods"), float(job.plan.job.nodes)) | requests
+    asked = dict.fromkeys(("pods", "count/pods"), float(job.plan.job.members)) | requests
     asked |= {f"requests.{name}": number for name, number in requests.items()}
     asked |= {f"limits.{name}": number for name, number in limits.items()}
     for quota in api.items(RESOURCE_QUOTA):

@@ -24,7 +24,7 @@ def demand(job: Submission, field: str = "requests") -> dict[str, float]:
     for container in inits:
         for name, asked in _asked(container, field).items():
             total[name] = max(total.get(name, 0), asked)
-    return {name: asked * job.plan.job.nodes for name, asked in total.items() if asked}
+    return {name: asked * job.plan.job.members for name, asked in total.items() if asked}
 
 
 def _asked(container: Json, field: str) -> dict[str, float]:
@@ -47,7 +47,7 @@ def device_demand(api: Api, job: Submission) -> Counter[str]:
         for request in dig(template, "spec", "spec", "devices", "requests") or ():
             if exactly := request.get("exactly"):
                 counts[exactly["deviceClassName"]] += exactly.get("count", 1)
-    return Counter({name: count * job.plan.job.nodes for name, count in counts.items() if count})
+    return Counter({name: count * job.plan.job.members for name, count in counts.items() if count})
 
 
 def exceeds(asked: float, most: float) -> bool:

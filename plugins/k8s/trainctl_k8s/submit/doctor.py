@@ -139,13 +139,13 @@ def _nodes(api: Api, job: Submission) -> Iterator[Finding]:
     matching = api.items(NODE, labelSelector=query)
     faults = [_unfit(node, asked, spec.get("tolerations", [])) for node in matching]
     fit = faults.count(None)
-    detail = f"{fit} fit, and the job has {plan.job.nodes}"
+    detail = f"{fit} fit, and the job has {plan.job.members}"
     if not matching:
         detail = f"none has the labels {query}"
     elif reasons := sorted({fault for fault in faults if fault}):
         detail += f"; others {', or '.join(reasons)}"
     # Pods that ask for no devices can share a node.
-    enough = fit >= (plan.job.nodes if any("/" in name for name in asked) else 1)
+    enough = fit >= (plan.job.members if any("/" in name for name in asked) else 1)
     if enough:
         yield Finding("nodes", "ok", detail)
     else:
