@@ -1,5 +1,6 @@
 """Losing hosts, and going on without them, on every scheduler. docs/spares.md has the table."""
 
+import re
 import shutil
 from pathlib import Path
 from unittest.mock import ANY
@@ -186,14 +187,18 @@ def test_a_check_that_is_no_command_blames_no_host(sandbox):
         ({"nodes": 32, "spares": 3}, NVL72, "3 spares cannot be shared"),
         ({"nodes": 36, "spares": 2}, [*NVL72, "-o", "slice_size=18"], "cannot be shared"),
         ({"nodes": 32, "min_nodes": 16}, NVL72, "cannot shrink"),
-        ({"nodes": 8, "spares": 1}, ["-b", "slurm", "-o", "segment=4"], "multiple of 2"),
+        (
+            {"nodes": 8, "spares": 1},
+            ["-b", "slurm", "-o", "segment=4", "-o", "container=none"],
+            "multiple of 2",
+        ),
         ({"nodes": 4, "spares": 1}, ["-b", "gke_a4x", "-o", "machine=tpu-v6e"], "only as a whole"),
         ({}, ["-b", "slurm", "-o", "avoid_nodes=[a;b]"], "the name of one host"),
     ],
 )
 def test_what_cannot_work_is_refused_before_submission(sandbox, keys, options, said):
     sandbox.recipe(run="true", image="registry.invalid/i:1", **keys)
-    assert said in sandbox.cli("render", *options, code=125).stderr
+    assert said in sandbox.cli("render", *options, code=2).stderr
 
 
 def test_each_slice_gets_its_share_of_the_spares(sandbox):

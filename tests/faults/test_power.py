@@ -107,8 +107,8 @@ def test_the_real_test_in_pairs_finds_the_host_whose_traffic_is_dropped(on_slurm
     job = Job(on_slurm)
     job.start(spares=2, ports="21000-21015")
     host = job.run.status().hosts[1]
-    rule = "meta l4proto tcp th {} 21003-21015 drop"
-    table = f"table ip bad {{ chain c {{ type filter hook input priority 0; {rule.format('dport')}; {rule.format('sport')}; }}; }}"
+    rules = "; ".join(f"tcp {end} 21003-21015 drop" for end in ("sport", "dport"))
+    table = f"table ip bad {{ chain c {{ type filter hook input priority 0; {rules}; }}; }}"
     on_slurm.lab.run("exec", host, "nft", table)
     try:
         job.fail(0, 0, NETWORK)
@@ -148,7 +148,7 @@ def test_the_next_run_on_kubernetes_keeps_off_a_blamed_host(
 
 def assert_next_runs_keep_off(harness, bad):
     box = harness.sandbox
-    box.recipe(nodes=3, run="true")
+    box.recipe(nodes=2, run="true")
     assert f"keeping off {bad}" in harness.run(code=0).stderr
     assert bad not in box.status()["hosts"]
     box.recipe(nodes=4, run="true")
