@@ -121,4 +121,5 @@ def test_moonlight_at_full_size_passes_the_server(cluster):
     (jobset,) = eventually(lambda: harness.objects("jobsets"), "the JobSet")
     job = jobset["spec"]["replicatedJobs"][0]["template"]["spec"]
     assert job["completions"] == 16
-    assert job["template"]["spec"]["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": 4}
+    limits = job["template"]["spec"]["containers"][0]["resources"]["limits"]
+    assert {name: int(count) for name, count in limits.items()} == {"nvidia.com/gpu": 4}
