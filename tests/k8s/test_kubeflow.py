@@ -1,5 +1,6 @@
 """Trainer's releases and routes, restarts in place, and the Moonlight example."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 
 import trainctl
 from k8s.harness import TARGET
+from lab.k8s_fixtures import KubectlError
 from trainctl.registry import Registry
 from trainctl.testing import eventually
 from trainctl.testing.conformance import assert_nothing_left, printed
@@ -117,7 +119,12 @@ def test_moonlight_at_full_size_passes_the_server(cluster):
     harness = cluster("trainjob")
     recipe = trainctl.load_recipe(MOONLIGHT / "trainctl.yaml")
     manifests = trainctl.render(trainctl.plan(recipe, options={"queue": "held"}, offline=True))
-    harness.namespace.kubectl("create", "--filename=-", stdin=manifests)
+
+    def applied():  # Kueue's webhook may not yet have seen the runtime.
+        with contextlib.suppress(KubectlError):
+            return harness.namespace.kubectl("apply", "--filename=-", stdin=manifests)
+
+    eventually(applied, "the server to take it", timeout=20)
     (jobset,) = eventually(lambda: harness.objects("jobsets"), "the JobSet")
     job = jobset["spec"]["replicatedJobs"][0]["template"]["spec"]
     assert job["completions"] == 16
