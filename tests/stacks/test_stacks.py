@@ -146,3 +146,4 @@ def test_the_hook_leaves_a_program_and_a_script_their_own_paths(sandbox):
     assert printed(stdout, 0) == alone.splitlines()
     sandbox.write("train.sh", 'echo "${PYTHONPATH:-src}"')
     assert printed(sandbox.cli("run", "--", "bash", "train.sh", code=0).stdout, 0) == ["src"]
+    assert "] PYTHONPATH=" not in sandbox.cli("run", "--", "env", code=0).stdout

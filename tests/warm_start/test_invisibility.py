@@ -1,5 +1,7 @@
 """A warm attempt against the same attempt of a run without `warm_start`."""
 
+import re
+
 import pytest
 
 from agent.conftest import python_3_8  # noqa: F401
@@ -50,6 +52,7 @@ def compare(drill, **keys):
     drill.finish()
     assert len(warm) == 2 * len(successors)
     assert differences(warm, drill.views(1)) == []
+    return log
 
 
 def test_a_warm_program_sees_what_a_cold_one_does(drill):
@@ -69,6 +72,28 @@ def test_a_warm_program_sees_what_a_cold_one_does(drill):
 )
 def test_however_it_is_launched(drill, keys):
     compare(drill, **keys)
+
+
+WRAPPER = """
+from trainctl import Wrapper, hookimpl
+
+@hookimpl
+def trainctl_launch(ctx):
+    run = 'echo "wrapping $TRAINCTL_ATTEMPT"; WRAPPED=$MASTER_ADDR nice -n 3 "$@"; echo unwrapped'
+    return [Wrapper(name="wrapping.nice", run=run)]
+"""
+
+
+@pytest.mark.examples
+def test_under_a_wrapper(drill):
+    site = drill.box.root / "client"
+    (metadata := site / "wrapping-1.dist-info").mkdir(parents=True)
+    (metadata / "METADATA").write_text("Name: wrapping\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text("[trainctl]\nwrapping = wrapping\n")
+    (site / "wrapping.py").write_text(WRAPPER)
+    drill.box.env["PYTHONPATH"] = str(site)
+    log = compare(drill, run=["python3", "t.py", "a b"], plugins=["wrapping"])
+    assert re.findall(r"\[rank 0\] (\w*wrapp.*)", log) == ["wrapping 0", "wrapping 1", "unwrapped"]
 
 
 @pytest.mark.examples

@@ -111,11 +111,9 @@ class Workers:
                 if ranks is None or covered & set(ranks)
                 for word in words
             ]
-            objection = None
+            objection = objection_to(command, env, self._cwd) if plan.warm_start else None
             if hook and not hook.enable(env, command, self._cwd):
-                objection = "the command sets PYTHONPATH; use `code.pythonpath` instead"
-            elif plan.warm_start:
-                objection = objection_to(command, env, self._cwd)
+                objection = objection or "the command sets PYTHONPATH; use `code.pythonpath`"
             source = f"rank {rank}" if ranked else f"node {node.index}"
             launches.append(Launch([*around, *command], env, self._cwd, source, objection))
         return launches

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 from typing import Any, Sequence
@@ -10,6 +9,7 @@ from typing import Any, Sequence
 from ..protocol.plan import Plan
 from .hook.channel import SUCCESSOR, VARIABLE
 from .hook.flight_recorder import DUMPS
+from .python_command import may_start_python, names_pythonpath
 
 _PACKAGE = "_trainctl_hook"
 _ALWAYS = ("__init__", "channel", "flight_recorder", "sampling")
@@ -17,7 +17,6 @@ _TO_WARM = (
     *("handover", "libraries", "loading", "process"),
     *("recording", "successor", "surroundings", "warming"),
 )
-_LONGEST_SCRIPT = 1 << 18
 
 # Any Python that the job starts reads this, Python 2 too. Python would pass over an error here and
 # run the program, which a successor must never do unasked.
@@ -63,10 +62,13 @@ class HookFolder:
         os.mkdir(self.dumps)
 
     def enable(self, env: dict[str, str], command: Sequence[str], cwd: str) -> bool:
-        """False if it is left out, for a script that may act on PYTHONPATH being unset."""
+        """False if it is left out. Unless hangs are watched for, it must not change the job."""
         paths = env.get("PYTHONPATH")
-        if not paths and not self._needed and any(_names_pythonpath(w, cwd) for w in command):
-            return False
+        if not self._needed:
+            if not may_start_python(command, env, cwd):
+                return False
+            if not paths and names_pythonpath(command, cwd):  # It may act on that being unset.
+                return False
         env["PYTHONPATH"] = os.pathsep.join(filter(None, (self.path, paths)))
         return True
 
@@ -84,13 +86,3 @@ def _source(name: str) -> bytes:
 
     archive = zipimport.zipimporter(sys.path[0])
     return archive.get_data(os.path.join(*__name__.split(".")[:-1], name))
-
-
-def _names_pythonpath(word: str, cwd: str) -> bool:
-    """Whether a word of the command does, or a shell script that the word names."""
-    for name in word.split():
-        if name.endswith((".sh", ".bash")):
-            with contextlib.suppress(OSError), open(os.path.join(cwd, name), "rb") as file:
-                if b"PYTHONPATH" in file.read(_LONGEST_SCRIPT):
-                    return True
-    return "PYTHONPATH" in word

@@ -1,4 +1,4 @@
-"""Telling whether a command does nothing but start Python, so that it may be started early."""
+"""What a command's words tell: whether it starts Python, and whether that is all it does."""
 
 from __future__ import annotations
 
@@ -14,6 +14,27 @@ _INERT = r"""(?s)\\.|'[^']*'|"(?:[^"\\]|\\.)*"|(?<!\S)\#[^\n]*|2>&1"""
 """Quoted text, comments, and a redirection that changes nothing."""
 _ONLY_SETS = ("export", "unset", "cd", "set")
 _WITHOUT_HOOK = r"-[bBdiOPqRsuvx]*[IES]"
+_SIGNS_OF_PYTHON = r"python|pypy|\.(py|sh|bash)\b"
+_WORDS_LOOKED_UP = 50
+_LONGEST_SCRIPT = 1 << 18
+
+
+def may_start_python(command: Sequence[str], env: Mapping[str, str], cwd: str) -> bool:
+    """Whether it names Python, or a script, which may do anything."""
+    text = " ".join(command)
+    # Other paths may lead to storage that does not answer.
+    names = re.findall(r"(?<![\w./$-])(?:\./)?\w[\w/-]*", text)[:_WORDS_LOOKED_UP]
+    names = [name for name in names if "/" not in name or name.startswith("./")] + [command[0]]
+    return bool(re.search(_SIGNS_OF_PYTHON, text)) or any(_interpreter(n, env, cwd) for n in names)
+
+
+def names_pythonpath(command: Sequence[str], cwd: str) -> bool:
+    """Whether it does so itself, or in a shell script that it names."""
+    text = " ".join(command)
+    for name in re.findall(r"[\w./-]+\.(?:sh|bash)\b", text):
+        if b"PYTHONPATH" in _start_of(os.path.join(cwd, name), _LONGEST_SCRIPT):
+            return True
+    return "PYTHONPATH" in text
 
 
 def objection_to(command: Sequence[str], env: Mapping[str, str], cwd: str) -> str | None:
@@ -55,10 +76,15 @@ def _last_command(script: str) -> list[str]:
 def _interpreter(program: str, env: Mapping[str, str], cwd: str) -> list[str]:
     """The words of a script's first line, such as those of `accelerate` or `./train.py`."""
     path = program if "/" in program else shutil.which(program, path=env.get("PATH"))
-    with contextlib.suppress(OSError), open(os.path.join(cwd, path or ""), "rb") as file:
-        line = os.fsdecode(file.readline(1024))
-        words = line[2:].split() if line.startswith("#!") else []
-        if words and os.path.basename(words[0]) == "env":
-            return words[2:] if words[1:2] == ["-S"] else words[1:]
-        return words
-    return []
+    line = os.fsdecode(_start_of(os.path.join(cwd, path or ""), 1024)).partition("\n")[0]
+    words = line[2:].split() if line.startswith("#!") else []
+    if words and os.path.basename(words[0]) == "env":
+        return words[2:] if words[1:2] == ["-S"] else words[1:]
+    return words
+
+
+def _start_of(path: str, size: int) -> bytes:
+    if os.path.isfile(path):  # A pipe or a device might never answer.
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            return file.read(size)
+    return b""

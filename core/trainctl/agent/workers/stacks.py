@@ -58,7 +58,7 @@ class StackSampler:
         clock, samples = self._processes.clock, []
         began = clock.now()
         for number in range(1, _SAMPLES + 1):
-            samples.append(self.sample(dump=number == _SAMPLES))
+            samples.append(self.sample(dump=number == 1))
             pause = began + number * _BETWEEN_SAMPLES - clock.now()
             late = clock.now() > began + _LONGEST_SURVEY
             if number == _SAMPLES or late or self._processes.wait(interrupt, max(pause, 0)):

@@ -56,12 +56,14 @@ class Handover:
         self._queue = prepared
         self._start_cold = start_cold
         self._main = os.getpid(), _thread.get_ident()
+        self._lock = _thread.allocate_lock()
         self._released = time.monotonic()
         self._held = descriptors()
         self._hidden: dict[str, Prepared] = {}
         for each in prepared:  # What a later part of a package needs must come with the package.
             first = self._hidden.get(each.package, each)
             self._hidden.update(dict.fromkeys(each.brought, first))
+        self._ahead = set(self._hidden)
         for name in list(sys.modules):
             if owner := self._hidden.get(name.partition(".")[0]):
                 owner.modules[name] = sys.modules.pop(name)
@@ -71,14 +73,16 @@ class Handover:
         atexit.register(self._give_until, None)
 
     def _before_loading(self, spec: ModuleSpec) -> ModuleType | None:
-        wanted = self._hidden.get(spec.name)
-        if not wanted:
+        if spec.name not in self._ahead:
             return None
-        self._give_until(wanted)
-        if (os.getpid(), _thread.get_ident()) == self._main:
-            self._check(wanted.package, wanted.setting)
-        self._give_next()
-        self._give_later_parts()
+        with self._lock:
+            if wanted := self._hidden.get(spec.name):
+                self._give_until(wanted)
+                if (os.getpid(), _thread.get_ident()) == self._main:
+                    self._check(wanted.package, wanted.setting)
+                self._give_next()
+                self._give_later_parts()
+            self._ahead.discard(spec.name)
         return sys.modules.get(spec.name)
 
     def _check(self, package: str, expected: Setting) -> None:
