@@ -9,7 +9,7 @@ from typing import Any, Sequence
 from ..protocol.plan import Plan
 from .hook.channel import SUCCESSOR, VARIABLE
 from .hook.flight_recorder import DUMPS
-from .python_command import may_start_python, names_pythonpath
+from .python_command import may_load_hook, names_pythonpath
 
 _PACKAGE = "_trainctl_hook"
 _ALWAYS = ("__init__", "channel", "flight_recorder", "sampling")
@@ -65,7 +65,7 @@ class HookFolder:
         """False if it is left out. Unless hangs are watched for, it must not change the job."""
         paths = env.get("PYTHONPATH")
         if not self._needed:
-            if not may_start_python(command, env, cwd):
+            if not may_load_hook(command, env, cwd):
                 return False
             if not paths and names_pythonpath(command, cwd):  # It may act on that being unset.
                 return False

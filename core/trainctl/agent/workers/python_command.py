@@ -19,8 +19,11 @@ _WORDS_LOOKED_UP = 50
 _LONGEST_SCRIPT = 1 << 18
 
 
-def may_start_python(command: Sequence[str], env: Mapping[str, str], cwd: str) -> bool:
+def may_load_hook(command: Sequence[str], env: Mapping[str, str], cwd: str) -> bool:
     """Whether it names Python, or a script, which may do anything."""
+    words = _only_program(command, env, cwd)
+    if _is_python(words):
+        return not _flag_against_hook(words)
     text = " ".join(command)
     # Other paths may lead to storage that does not answer.
     names = re.findall(r"(?<![\w./$-])(?:\./)?\w[\w/-]*", text)[:_WORDS_LOOKED_UP]
@@ -39,21 +42,36 @@ def names_pythonpath(command: Sequence[str], cwd: str) -> bool:
 
 def objection_to(command: Sequence[str], env: Mapping[str, str], cwd: str) -> str | None:
     """Why a successor cannot run it, if it cannot."""
+    words = _only_program(command, env, cwd)
+    if not words:
+        return "`run` is a script that does more than set variables and start Python"
+    if not _is_python(words):
+        return f"the command starts {words[0]}, which is not Python"
+    flag = _flag_against_hook(words)
+    return flag and f"Python loads no hook under {flag}"
+
+
+def _only_program(command: Sequence[str], env: Mapping[str, str], cwd: str) -> list[str]:
+    """The words of the one program that it runs, or those of that program's Python."""
     words = list(command)
-    if words[: len(_BASH)] == _BASH:
+    if words[: len(_BASH)] == _BASH and words[len(_BASH) :]:
         words = _last_command(words[len(_BASH)])
-        if not words:
-            return "`run` is a script that does more than set variables and start Python"
     while words[1:] and (words[0] in ("exec", "env") or re.match(r"\w+=", words[0])):
         del words[0]
-    if not re.fullmatch(_PYTHON, os.path.basename(words[0])):
+    if words and not _is_python(words):
         interpreter = _interpreter(words[0], env, cwd)
-        if not interpreter or not re.fullmatch(_PYTHON, os.path.basename(interpreter[0])):
-            return f"the command starts {words[0]}, which is not Python"
-        words = [*interpreter, "script"]
+        return interpreter if _is_python(interpreter) else words
+    return words
+
+
+def _is_python(words: list[str]) -> bool:
+    return bool(words and re.fullmatch(_PYTHON, os.path.basename(words[0])))
+
+
+def _flag_against_hook(words: list[str]) -> str | None:
     for before, word in zip(words, words[1:]):
         if re.match(_WITHOUT_HOOK, word):
-            return f"Python loads no hook under {word}"
+            return word
         if word in ("-c", "-m") or not (word.startswith("-") or before in ("-X", "-W")):
             break
     return None
