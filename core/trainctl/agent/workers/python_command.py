@@ -1,4 +1,4 @@
-"""Telling whether a command does nothing but start Python, so that it may be started early."""
+"""What a command's words tell: whether it starts Python, and whether that is all it does."""
 
 from __future__ import annotations
 
@@ -14,25 +14,64 @@ _INERT = r"""(?s)\\.|'[^']*'|"(?:[^"\\]|\\.)*"|(?<!\S)\#[^\n]*|2>&1"""
 """Quoted text, comments, and a redirection that changes nothing."""
 _ONLY_SETS = ("export", "unset", "cd", "set")
 _WITHOUT_HOOK = r"-[bBdiOPqRsuvx]*[IES]"
+_SIGNS_OF_PYTHON = r"python|pypy|\.(py|sh|bash)\b"
+_WORDS_LOOKED_UP = 50
+_LONGEST_SCRIPT = 1 << 18
+
+
+def may_load_hook(command: Sequence[str], env: Mapping[str, str], cwd: str) -> bool:
+    """Whether it names Python, or a script, which may do anything."""
+    words = _only_program(command, env, cwd)
+    if _is_python(words):
+        return not _flag_against_hook(words)
+    text = " ".join(command)
+    # Other paths may lead to storage that does not answer.
+    names = re.findall(r"(?<![\w./$-])(?:\./)?\w[\w/-]*", text)[:_WORDS_LOOKED_UP]
+    names = [name for name in names if "/" not in name or name.startswith("./")] + [command[0]]
+    return bool(re.search(_SIGNS_OF_PYTHON, text)) or any(_interpreter(n, env, cwd) for n in names)
+
+
+def names_pythonpath(command: Sequence[str], cwd: str) -> bool:
+    """Whether it does so itself, or in a shell script that it names."""
+    text = " ".join(command)
+    for name in re.findall(r"[\w./-]+\.(?:sh|bash)\b", text):
+        if b"PYTHONPATH" in _start_of(os.path.join(cwd, name), _LONGEST_SCRIPT):
+            return True
+    return "PYTHONPATH" in text
 
 
 def objection_to(command: Sequence[str], env: Mapping[str, str], cwd: str) -> str | None:
     """Why a successor cannot run it, if it cannot."""
+    words = _only_program(command, env, cwd)
+    if not words:
+        return "`run` is a script that does more than set variables and start Python"
+    if not _is_python(words):
+        return f"the command starts {words[0]}, which is not Python"
+    flag = _flag_against_hook(words)
+    return flag and f"Python loads no hook under {flag}"
+
+
+def _only_program(command: Sequence[str], env: Mapping[str, str], cwd: str) -> list[str]:
+    """The words of the one program that it runs, or those of that program's Python."""
     words = list(command)
-    if words[: len(_BASH)] == _BASH:
+    if words[: len(_BASH)] == _BASH and words[len(_BASH) :]:
         words = _last_command(words[len(_BASH)])
-        if not words:
-            return "`run` is a script that does more than set variables and start Python"
     while words[1:] and (words[0] in ("exec", "env") or re.match(r"\w+=", words[0])):
         del words[0]
-    if not re.fullmatch(_PYTHON, os.path.basename(words[0])):
+    if words and not _is_python(words):
         interpreter = _interpreter(words[0], env, cwd)
-        if not interpreter or not re.fullmatch(_PYTHON, os.path.basename(interpreter[0])):
-            return f"the command starts {words[0]}, which is not Python"
-        words = [*interpreter, "script"]
+        return interpreter if _is_python(interpreter) else words
+    return words
+
+
+def _is_python(words: list[str]) -> bool:
+    return bool(words and re.fullmatch(_PYTHON, os.path.basename(words[0])))
+
+
+def _flag_against_hook(words: list[str]) -> str | None:
     for before, word in zip(words, words[1:]):
         if re.match(_WITHOUT_HOOK, word):
-            return f"Python loads no hook under {word}"
+            return word
         if word in ("-c", "-m") or not (word.startswith("-") or before in ("-X", "-W")):
             break
     return None
@@ -55,10 +94,15 @@ def _last_command(script: str) -> list[str]:
 def _interpreter(program: str, env: Mapping[str, str], cwd: str) -> list[str]:
     """The words of a script's first line, such as those of `accelerate` or `./train.py`."""
     path = program if "/" in program else shutil.which(program, path=env.get("PATH"))
-    with contextlib.suppress(OSError), open(os.path.join(cwd, path or ""), "rb") as file:
-        line = os.fsdecode(file.readline(1024))
-        words = line[2:].split() if line.startswith("#!") else []
-        if words and os.path.basename(words[0]) == "env":
-            return words[2:] if words[1:2] == ["-S"] else words[1:]
-        return words
-    return []
+    line = os.fsdecode(_start_of(os.path.join(cwd, path or ""), 1024)).partition("\n")[0]
+    words = line[2:].split() if line.startswith("#!") else []
+    if words and os.path.basename(words[0]) == "env":
+        return words[2:] if words[1:2] == ["-S"] else words[1:]
+    return words
+
+
+def _start_of(path: str, size: int) -> bytes:
+    if os.path.isfile(path):  # A pipe or a device might never answer.
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            return file.read(size)
+    return b""
