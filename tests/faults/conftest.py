@@ -8,8 +8,9 @@ from lab.slurm_fixtures import *  # noqa: F403
 
 
 @pytest.fixture
-def harness(request, sandbox, scheduler):
+def harness(request, sandbox, scheduler, monkeypatch):
     with harness_on(scheduler, sandbox, request.getfixturevalue) as made:
+        monkeypatch.setenv("PATH", sandbox.env["PATH"])  # Runs are watched from this process.
         yield made
 
 

@@ -20,8 +20,9 @@ pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
 
 
 @pytest.fixture
-def on_slurm(sandbox, slurm_lab):
+def on_slurm(sandbox, slurm_lab, monkeypatch):
     with contextlib.closing(SlurmHarness(sandbox, slurm_lab, exclusive=True)) as harness:
+        monkeypatch.setenv("PATH", sandbox.env["PATH"])
         yield harness
 
 

@@ -216,6 +216,7 @@ class Life:
                 self._files.watch_for_strays()
                 if run.is_spare:  # so that a bad one is known before it is needed
                     self._check()
+                self._save_context()
                 run.say(run.report._replace(prepared=True))
                 self._await_seat()
             else:
