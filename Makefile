@@ -4,10 +4,13 @@ BIN := .venv/bin
 JOBS ?= 4
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist worksteal
 
-.PHONY: demo test test-examples test-clusters faults chaos surface bench lint
+.PHONY: demo demo-faults test test-examples test-clusters faults chaos surface bench lint
 
 demo: .venv/installed
 	cd examples/tiny-gpt && PATH="$(CURDIR)/$(BIN):$$PATH" trainctl run
+
+demo-faults: .venv/installed
+	PATH="$(CURDIR)/$(BIN):$$PATH" python examples/tiny-gpt/with_faults.py
 
 test: .venv/installed
 	$(PYTEST) -m "not cluster and not examples and not matrix"

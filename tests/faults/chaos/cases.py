@@ -6,7 +6,7 @@ from typing import NamedTuple
 # A local case costs a third of one on Kubernetes.
 SHARES = {"local": 60, "slurm": 19, "job": 8, "jobset": 5, "trainjob": 4, "pytorchjob": 4}
 
-WORKER_FAULTS = ("kill_worker", "crash_worker")
+WORKER_FAULTS = ("kill_worker", "crash_worker", "spoil_host")
 LOSSES = ("kill_agent", "kill_guardian", "kill_both", "freeze_agent", "freeze_both")
 CANCELS = ("cancel", "force_cancel")
 SUPERVISOR_FAULTS = ("kill_supervisor", "freeze_supervisor")
@@ -35,6 +35,12 @@ class Case(NamedTuple):
     restarts: int
     requeues: int
     faults: tuple[Fault, ...]
+    spares: int = 0
+    min_nodes: int | None = None
+
+    @property
+    def elastic(self):
+        return bool(self.spares or self.min_nodes)
 
     @property
     def on_kubernetes(self):
@@ -45,13 +51,15 @@ def draw(seed):
     choose = random.Random(seed)
     (scheduler,) = choose.choices(list(SHARES), list(SHARES.values()))
     nodes = choose.choice((1, 2, 2, 2, 3)) if scheduler == "local" else 2
+    spares, min_nodes = choose.choice(((0, None),) * 4 + ((1, None), (2, None), (0, 1), (1, 1)))
+    min_nodes = min_nodes if nodes > 1 else None
     faults = []
     for _ in range(choose.choice((1, 2, 2, 3, 3, 3, 3))):
         moment = choose.choice(_moments_after(faults))
         name = choose.choice(_faults_at(moment, scheduler))
         races = moment in ("setup", "train", "finalize") and choose.random() < 0.2
         delay = choose.random() ** 2 * _span(moment, scheduler)
-        faults.append(Fault(name, moment, choose.randrange(nodes), round(delay, 3), races))
+        faults.append(Fault(name, moment, choose.randrange(nodes + spares), round(delay, 3), races))
         if name in ENDS_RUN and moment == "submission":  # there will be nothing left to harm
             break
     return Case(
@@ -60,7 +68,9 @@ def draw(seed):
         nodes=nodes,
         procs_per_node=choose.choice((1, 2)),
         restarts=choose.choice((0, 1, 3, 3)),
-        requeues=choose.choice((0, 1, 3, 3)),
+        requeues=choose.choice((0, 1, 3, 3)) or int(bool(spares or min_nodes)),
+        spares=spares,
+        min_nodes=min_nodes,
         faults=tuple(faults),
     )
 
@@ -94,7 +104,7 @@ def _faults_at(moment, scheduler):
     names += {
         "submission": ["kill_client"] * 4,
         "setup": ["kill_step"],
-        "train": WORKER_FAULTS * 4,
+        "train": WORKER_FAULTS * 3,
         "stop": WORKER_FAULTS,
         "restart": [],
         "finalize": ["kill_step"] * 2,

@@ -35,6 +35,11 @@ def crash_worker(trial, node):
     return _signal_process(trial, node, ["train"], signal.SIGUSR2)
 
 
+def spoil_host(trial, node):
+    """It prints an error that blames its host, and exits 8."""
+    return _signal_process(trial, node, ["train"], signal.SIGUSR1)
+
+
 def kill_step(trial, node):
     return _signal_process(trial, node, ["setup", "finalize"], signal.SIGKILL)
 

@@ -7,7 +7,8 @@ import time
 
 phase, shared = sys.argv[1], os.environ["SHARED"]
 attempt = os.environ["TRAINCTL_ATTEMPT"]
-who = os.environ["RANK" if phase == "train" else "TRAINCTL_NODE_RANK"]
+node = os.environ["TRAINCTL_ARTIFACTS_DIR"].rpartition("/node")[2]
+who = os.environ["RANK"] if phase == "train" else node
 journal = os.open(f"{shared}/journal", os.O_WRONLY | os.O_APPEND)
 
 
@@ -29,7 +30,14 @@ def save(*_):
     os._exit(0)
 
 
+def spoil(*_):
+    os.write(2, b"CUDA error: uncorrectable ECC error encountered\n")
+    os._exit(8)
+
+
 if phase == "train":
+    os.write(journal, f"world is {attempt} {os.environ['WORLD_SIZE']}\n".encode())
+    signal.signal(signal.SIGUSR1, spoil)
     signal.signal(signal.SIGTERM, save)
     signal.signal(signal.SIGUSR2, lambda *_: os._exit(7))
 write("starts")

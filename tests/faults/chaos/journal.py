@@ -40,6 +40,12 @@ def last_attempt(lines):
     return max((line.attempt for line in select(lines, "train")), default=None)
 
 
+def world_size(lines, case):
+    """That of the latest attempt."""
+    sizes = {line.attempt: line.who for line in select(lines, "world")}
+    return sizes.get(last_attempt(lines), case.nodes * case.procs_per_node)
+
+
 def is_finalizing(lines):
     """Whether finalize has begun, and no requeue has started the job again since."""
     starts = [line.phase for line in lines if line.what == "starts"]

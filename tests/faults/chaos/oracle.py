@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from faults.chaos.cases import CANCELS, LOSSES, WORKER_FAULTS
-from faults.chaos.journal import REPORTED, last_attempt, select
+from faults.chaos.journal import REPORTED, last_attempt, select, world_size
 from faults.chaos.processes import JobProcess
 
 
@@ -39,6 +39,11 @@ NODE_LOST = Ending("failed", 125, "node_lost")
 PREEMPTED = Ending("failed", 143, "preempted")
 UNREACHED = Ending("failed", 125, "network")
 UNKNOWN = Ending("failed", 125, "unknown")
+_WORKER_ENDS = {
+    "kill_worker": (137, "signal"),
+    "crash_worker": (7, "exit"),
+    "spoil_host": (8, "exit"),
+}
 
 
 def violations(case, strikes, lines, status):
@@ -80,18 +85,18 @@ def _after_process_faults(case, strikes):
         yield Ending("failed", 137, "step", strike.victim.phase)
     failures = _worker_failures(strikes)
     is_spent = len({strike.victim.attempt for strike in failures}) > case.restarts
-    repeats_itself = len(_named(failures, "crash_worker")) > 1
+    repeats_itself = any(len(_named(failures, name)) > 1 for name in WORKER_FAULTS[1:])
     # The first failure stands when something else keeps the restart from happening.
     is_cut_short = _named(strikes, *LOSSES, "preempt", "delete_job", *CANCELS)
     for strike in failures if is_spent or repeats_itself or is_cut_short else ():
-        code, kind = (137, "signal") if strike.name == "kill_worker" else (7, "exit")
+        code, kind = _WORKER_ENDS[strike.name]
         yield Ending("failed", code, kind, strike.victim.who)
 
 
 def _after_losses(case, strikes):
     losses, preemptions = _named(strikes, *LOSSES), _named(strikes, "preempt")
     is_final = (
-        len(losses + preemptions) > case.requeues
+        len(losses + preemptions + _named(strikes, "spoil_host")) > case.requeues
         or any(strike.moment in ("finalize", "end") for strike in losses + preemptions)
         or _named(strikes, "delete_job", "kill_supervisor")  # nothing is left to requeue it
         or (case.scheduler == "local" and preemptions)  # TERM is a person's, or a shutdown's
@@ -115,17 +120,21 @@ def _wrong_node(strikes, node):
 def _unfinished(case, lines):
     attempt = last_attempt(lines)
     done = {line.who for line in select(lines, "train", "finishes") if line.attempt == attempt}
-    if missing := set(range(case.nodes * case.procs_per_node)) - done:
+    size = world_size(lines, case)
+    if size < (case.min_nodes or case.nodes) * case.procs_per_node:
+        yield f"attempt {attempt} had only {size} ranks"
+    if missing := set(range(size)) - done:
         yield f"ranks {missing} of attempt {attempt} did not finish"
     for phase in ("setup", "finalize"):
         latest = {line.who: line.what for line in select(lines, phase)}
-        if missing := {node for node in range(case.nodes) if latest.get(node) != "finishes"}:
+        missing = {n for n in range(case.nodes + case.spares) if latest.get(n) != "finishes"}
+        if len(missing) > case.nodes + case.spares - size // case.procs_per_node:
             yield f"{phase} did not finish on nodes {missing}"
 
 
 def _wrong_attempts(case, strikes, lines, status):
     restarts = min(len(_worker_failures(strikes)), case.restarts)
-    requeues = min(len(_named(strikes, *LOSSES, "preempt")), case.requeues)
+    requeues = min(len(_named(strikes, *LOSSES, "preempt", "spoil_host")), case.requeues)
     attempt = last_attempt(lines)
     begun = 0 if attempt is None else attempt + 1
     if begun > 1 + restarts + requeues:

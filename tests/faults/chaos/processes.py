@@ -22,7 +22,7 @@ def job_processes(harness):
         with contextlib.suppress(OSError, KeyError):
             if (words := _words(pid, "cmdline"))[-2:-1] == ["job.py"]:
                 env = dict(word.partition("=")[::2] for word in _words(pid, "environ"))
-                node = int(env["TRAINCTL_NODE_RANK"])
+                node = int(env["TRAINCTL_ARTIFACTS_DIR"].rpartition("/node")[2])
                 who = int(env["RANK"]) if words[-1] == "train" else node
                 found.append(JobProcess(pid, words[-1], int(env["TRAINCTL_ATTEMPT"]), node, who))
     return found

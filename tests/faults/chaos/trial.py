@@ -11,7 +11,15 @@ from pathlib import Path
 
 from faults.chaos import faults, oracle
 from faults.chaos.cases import CANCELS, ENDS_ATTEMPT, LOSSES
-from faults.chaos.journal import REPORTED, Journal, Line, is_finalizing, last_attempt, select
+from faults.chaos.journal import (
+    REPORTED,
+    Journal,
+    Line,
+    is_finalizing,
+    last_attempt,
+    select,
+    world_size,
+)
 from faults.chaos.oracle import Ending, Strike
 from faults.chaos.processes import (
     JobProcess,
@@ -73,6 +81,7 @@ class Trial:
     def describe(self):
         case = self.case
         job = f"{case.nodes}x{case.procs_per_node} workers"
+        job += f", spares {case.spares}, min_nodes {case.min_nodes}" * case.elastic
         budget = f"restarts {case.restarts}, requeues {case.requeues}"
         struck = ", ".join(f"{s.name}({s.node}) at {s.moment}" for s in self.strikes)
         head = f"case {case.seed} on {case.scheduler}, {job}, {budget}: {struck or 'no fault'}"
@@ -112,9 +121,12 @@ class Trial:
             name="chaos",
             nodes=case.nodes,
             procs_per_node=case.procs_per_node,
+            spares=case.spares,
+            min_nodes=case.min_nodes,
+            plugins=["nvidia"],  # for its rules
             restarts=case.restarts,
             requeues=case.requeues,
-            node_timeout="10s",
+            node_timeout="20s" if case.elastic else "10s",
             start_timeout="90s",
             time_limit="15m",  # so that a loop that is killed leaves no job for ever
             stop={"grace": "5s"},
@@ -177,7 +189,7 @@ class Trial:
         is_doomed = any(process.attempt == attempt for process in self._doomed)
         if moment == "train":
             started = [line for line in select(lines, "train", "starts") if line.attempt == attempt]
-            return not is_doomed and len(started) >= self.case.nodes * self.case.procs_per_node
+            return not is_doomed and len(started) >= world_size(lines, self.case)
         if moment == "stop" and any(x.attempt == attempt for x in select(lines, "train", "saves")):
             return True
         return not any(parent(process.pid) is not None for process in self._doomed)
@@ -190,7 +202,8 @@ class Trial:
         agent = set(self.harness.agent_pids(self.run_id, fault.node)) if takes_node else set()
         if not (hit := getattr(faults, fault.name)(self, fault.node)):
             return False
-        self._lost = (fault.node, agent) if takes_node else self._lost
+        if takes_node and not self.case.elastic:  # Else none need come in its place.
+            self._lost = fault.node, agent
         victim = hit if isinstance(hit, JobProcess) else None
         was_saving = bool(victim) and Line("train", "saves", victim.attempt, victim.who) in lines
         self.strikes.append(Strike(fault.name, moment, fault.node, victim, was_saving))
@@ -202,7 +215,9 @@ class Trial:
         # A victim that had finished may have exited before the signal came.
         if victim and Line("train", "finishes", victim.attempt, victim.who) in self.journal.read():
             return True
-        if fault.name in ENDS_ATTEMPT and workers:
+        is_alone = fault.name in LOSSES or (fault.name == "preempt" and self.case.on_kubernetes)
+        is_spare = self.case.elastic and fault.node not in (0, *(each.node for each in workers))
+        if fault.name in ENDS_ATTEMPT and workers and not (is_alone and is_spare):
             self._doomed = workers
             self._hold(f"train-{workers[0].attempt}")
         return True
@@ -221,7 +236,7 @@ class Trial:
         if "setup" in phases:
             return "setup"
         done = [line for line in select(lines, "train", "finishes") if line.attempt == attempt]
-        if is_finalizing(lines) or len(done) == self.case.nodes * self.case.procs_per_node:
+        if is_finalizing(lines) or len(done) == world_size(lines, self.case):
             return "end"
         return "restart" if any(hit.name in ENDS_ATTEMPT for hit in self.strikes) else "start"
 
@@ -289,7 +304,7 @@ class Trial:
         pids = pids_of(self.harness.processes()) + list(filter(is_frozen, self.frozen))
         if self.run_id:
             pids += supervisors(self.run_id)
-            for node in range(self.case.nodes):
+            for node in range(self.case.nodes + self.case.spares):
                 pids += self.harness.agent_pids(self.run_id, node)
         send(pids, signal.SIGKILL)
         if self.client:
