@@ -149,9 +149,27 @@ def kill_node_0(job):
     job.finish(("node_lost", 0), members=[2, 1])
 
 
+def kill_node_0_with_no_requeue_left(job):
+    """The scheduler knows nothing of the requeue that the spare cost."""
+    job.start(spares=1, requeues=1)
+    job.kill(1)
+    job.await_attempt(1)
+    job.kill(0)
+    status = job.run.wait(180)
+    assert (status.state, status.failure.kind, status.failure.node) == ("failed", "node_lost", 0)
+    assert not list(job.shared.glob("at-2-*"))
+
+
 FAULTS = [
     *(kill_a_node, kill_rank_0, kill_two_at_once, kill_a_spare_first, ecc_error, crash_twice),
-    *(failed_check, dead_link, shrink, freeze_a_node, kill_node_0),
+    *(
+        failed_check,
+        dead_link,
+        shrink,
+        freeze_a_node,
+        kill_node_0,
+        kill_node_0_with_no_requeue_left,
+    ),
 ]
 
 

@@ -93,12 +93,13 @@ def test_after_a_suspension_evictions_still_have_their_requeues_and_no_more(clus
 def test_with_no_storage_a_resumed_job_goes_on_to_the_next_attempt(cluster):
     harness = cluster(storage=False)
     harness.act_as_documented()
-    harness.sandbox.recipe(nodes=2, requeues=1, run=UNTIL_TOLD)
+    harness.sandbox.recipe(nodes=2, requeues=1, run='echo "in $TRAINCTL_ATTEMPT"' + UNTIL_TOLD)
     run = harness.launch()
     job = f"job/{run.status().job_id}"
     client = harness.sandbox.start("logs", "-f", run.id)
     for attempt in (0, 1):
         await_attempt(harness, attempt)
+        assert any(line.endswith(f"in {attempt}\n") for line in client.stdout)
         patch(harness, job, suspend=True)
         eventually(lambda: not harness.pods(run.id), "its pods to go")
         assert "until someone resumes it" in run.status().reason

@@ -106,6 +106,7 @@ def find_room(api, workload, queue, asked):
         if dig(other, "status", "admission", "clusterQueue") == queue["metadata"]["name"]
         and not holds(other, "Finished")
     ]
+    ahead = [other for other in api.list(WORKLOAD) if is_ahead(other, workload)]
     start = "couldn't assign flavors to pod set main: "
     for name, number in asked.items():
         if name not in quotas:
@@ -121,11 +122,25 @@ def find_room(api, workload, queue, asked):
     for name, number in asked.items():
         flavor, quota = quotas[name]
         used = sum(other["status"]["admission"]["usage"].get(name, 0) for other in others)
+        used += sum(demand(api, other).get(name, 0) for other in ahead)
         if (short := used + number - amount(quota)) > 1e-9:
             if dig(queue, "spec", "preemption", "withinClusterQueue") == "LowerPriority":
                 preempt_for(api, workload, others)
             message = f"insufficient unused quota for {name} in flavor {flavor}, {short:g} more"
             raise InadmissibleError("WaitingForQuota", f"{start}{message} needed")
+
+
+def is_ahead(other, workload):
+    """The room that a preemption made is not for its victim."""
+    waits = any(
+        each["reason"] == "WaitingForQuota"
+        for each in dig(other, "status", "conditions", default=[])
+    )
+    return (
+        waits
+        and other["metadata"]["namespace"] == workload["metadata"]["namespace"]
+        and other["spec"]["priority"] > workload["spec"]["priority"]
+    )
 
 
 def preempt_for(api, workload, others):

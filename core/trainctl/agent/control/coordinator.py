@@ -453,7 +453,8 @@ class Coordinator:
         self._assign()
         if self.phase is Phase.JOINING:
             self._enter(Phase.PREPARING)
-        if self._ways.rejoin and course.requeues > self._most_requeues:
+        # The scheduler counts neither replaced members nor spares that took over.
+        if (self._ways.rejoin or self._plan.elastic) and course.requeues > self._most_requeues:
             loss = failures.lost(0, "its agent was started again")
             host = course.failures[-1].host if course.failures else None
             self._end(loss.with_failure(loss.failure._replace(host=host)), now)
