@@ -190,6 +190,24 @@ def test_the_job_goes_on_without_the_host(harness, scheduler, fault):
     fault(Job(harness))
 
 
+@pytest.mark.cluster
+@pytest.mark.parametrize("scheduler", ["job"])
+def test_workers_have_their_grace_when_the_idle_coordinator_is_evicted(harness, scheduler):
+    script = """
+    cd "$TRAINCTL_MOUNT_SHARED"
+    [ "$TRAINCTL_ATTEMPT" = 0 ] || exit 0
+    trap 'sleep 5; touch "saved-$RANK"; exit' TERM
+    touch "up-$RANK"
+    while :; do sleep 0.2 & wait; done
+    """
+    harness.sandbox.recipe(nodes=2, spares=1, run=script)
+    run = trainctl.find_run(harness.submit())
+    harness.await_files("up-0", "up-1")
+    harness.preempt(run.id, 0)
+    assert run.wait(180).state == "succeeded"
+    assert len(list(harness.shared.glob("saved-*"))) == 2
+
+
 def test_a_check_that_is_no_command_blames_no_host(sandbox):
     sandbox.recipe(nodes=2, spares=1, checks=["dcgmii diag"], run="true")
     sandbox.cli("run", code=127)

@@ -153,7 +153,9 @@ def assert_next_runs_keep_off(harness, bad):
     assert f"keeping off {bad}" in harness.run(code=0).stderr
     assert bad not in box.status()["hosts"]
     box.recipe(nodes=4, run="true")
-    assert "cannot be kept off" in harness.run(code=0).stderr
+    said = harness.run(code=0).stderr
+    assert bad in box.status()["hosts"]
+    assert "cannot be kept off" in said or isinstance(harness, KubernetesHarness)
     box.recipe(nodes=3, run="true")
     other = next(host for host in box.status()["hosts"] if host != bad)
     box.cli("run", "-t", TARGET, "-o", f"avoid_nodes=[{other}]", code=0)

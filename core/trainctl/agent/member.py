@@ -122,6 +122,7 @@ class Life:
         if run.stop and run.report.leaving:
             # Member 0 must have heard, or it would wait out `node_timeout` for this one.
             self._processes.wait(lambda: run.directive.phase is not Phase.RUNNING, 5)
+            self._outlast_workers()
             run.go_alone(run.stop)
         else:
             self._finalize()
@@ -165,6 +166,13 @@ class Life:
             patience = min(2 + self._plan.nodes / 5, _FAREWELL)
             self._processes.wait(lambda: self._stops.signalled, patience)
         return self._stops.signalled
+
+    def _outlast_workers(self) -> None:
+        """In an elastic job, a member that loses the coordinator cuts its workers' saving short."""
+        server, run, processes = self._server, self._run, self._processes
+        if server and self._plan.elastic:
+            left = run.stopped_at + self._plan.grace + 2 - processes.clock.now()
+            processes.wait(lambda: run.force or not server.coordinator.has_workers, left, every=0.1)
 
     def _join(self) -> None:
         run, fault = self._run, None

@@ -42,7 +42,7 @@ from trainctl_k8s.manifests.pod_template import Wiring, artifacts_dir, given_met
 from trainctl_k8s.manifests.services import leader_service
 from trainctl_k8s.run.address import Address, described_run, run_annotation, run_annotation_on
 from trainctl_k8s.run.handle import Controller, Handle
-from trainctl_k8s.submit.discovery import discover, enough_remain
+from trainctl_k8s.submit.discovery import discover
 from trainctl_k8s.submit.queue_checks import refuse_the_impossible
 from trainctl_k8s.submit.submission import Submission, Workload
 
@@ -195,7 +195,7 @@ class KubernetesScheduler(Scheduler):
         return examine(self.api(plan.options), self.controller, self.render(plan).data)
 
     def can_avoid(self, plan: Plan) -> bool:
-        return enough_remain(self.api(plan.options), plan)
+        return True  # Hosts that the user did not name are only disfavoured.
 
     def find(self, options: Options) -> Iterator[tuple[RunInfo, Ref]]:
         return ((info, attrs.asdict(address)) for info, address in self._present(options))

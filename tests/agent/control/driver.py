@@ -25,6 +25,8 @@ def plan_with(**keys):
 
 
 class Run:
+    first_report = Report(prepared=True, ready=True)
+
     def __init__(
         self, nodes=3, rejoin=False, present=None, past=None, avoids=False, slices=1, **keys
     ):
@@ -51,7 +53,7 @@ class Run:
         return self.leader.phase
 
     def join(self, node, session, past=None):
-        report, name = Report(prepared=True, ready=True), f"{session}{node}"
+        report, name = self.first_report, f"{session}{node}"
         hello = Hello(Member(node, name, name), past or Past(), report)
         admitted = self.leader.admit(hello, self.now)
         if admitted:

@@ -1,13 +1,14 @@
 """Spares, shrinking and blame, with the coordinator's members and clock in the test's hands."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 
 from agent.control.driver import Run
 from trainctl.agent.control.pairs import PairTest
-from trainctl.agent.protocol.control import Phase
-from trainctl.agent.protocol.failures import Failure, Fault, Grade
+from trainctl.agent.protocol.control import Hello, Member, Past, Phase, Report
+from trainctl.agent.protocol.failures import Failure, Fault, Grade, lost
 
 
 def ranks(run):
@@ -99,6 +100,84 @@ def test_with_no_spare_the_job_is_requeued_only_if_that_can_be_elsewhere(avoids)
     crash(run, 1, host_fault=True)
     verdict = run.verdict()
     assert (verdict.requeue, verdict.exit_code, verdict.blamed) == (avoids, 139, ("first1",))
+
+
+class Preparing(Run):
+    first_report = Report()
+
+
+def drop(run, *nodes):
+    for node in nodes:
+        run.leader.disconnect(node, run.now)
+        del run.reports[node]
+    run.wait(5)
+
+
+@pytest.mark.parametrize("rejoin", [False, True])
+def test_a_spare_that_dies_during_the_swap_is_not_waited_for_without_end(rejoin):
+    run = Run(nodes=3, spares=2, rejoin=rejoin)
+    drop(run, 1, 2)
+    drop(run, 4)
+    run.finish(3)
+    assert run.told.ending != rejoin
+    run.wait(1801 * rejoin)
+    verdict = run.verdict()
+    assert (verdict.failure.kind, verdict.requeue) == ("node_lost", not rejoin)
+
+
+def test_a_node_that_gets_through_during_its_swap_has_no_seat():
+    run = Run(nodes=2, spares=1)
+    run.wait(16, silent=[1])
+    assert run.leader.admit(Hello(Member(1, "first1", "first1"), Past(), run.reports[1]), run.now)
+    assert (run.phase, run.leader.personal(1).seat) == (Phase.STOPPING, None)
+
+
+def test_a_worker_that_cannot_be_killed_does_not_hold_up_the_swap():
+    run = Run(nodes=2, spares=1)
+    run.say(1, fault=lost(1, "these cannot be killed")._replace(grade=Grade.FINAL))
+    run.finish(2)
+    assert (ranks(run), run.told.assignment.attempt) == ([2, 0], 1)
+
+
+def test_a_crash_on_every_host_blames_none():
+    run = Run(nodes=2, restarts=9, avoids=True)
+    for attempt in range(2):
+        run.wait(130)
+        for node in (0, 1):
+            failure = Failure("signal", "crashed", node, node, exit_code=139, attempt=attempt)
+            run.say(node, fault=Fault(Grade.WORKER, failure, unexplained=True))
+        run.finish()
+        for node in (0, 1):
+            run.say(node, ready=True)
+    assert (run.phase, run.leader.course.blamed) == (Phase.RUNNING, ())
+
+
+def test_a_crash_that_followed_its_rank_through_a_requeue_blames_no_further_host():
+    before = Failure("signal", "crashed", 1, 1, host="elsewhere", attempt=0)
+    run = Run(nodes=2, restarts=9, avoids=True, past=Past(1, 1, failures=(before,)))
+    for _ in range(2):
+        run.wait(130)
+        crash(run, 1, unexplained=True)
+    assert (run.phase, run.leader.course.blamed) == (Phase.RUNNING, ())
+
+
+def test_a_spare_takes_rank_0_when_its_first_check_fails_after_a_once_step():
+    run = Preparing(nodes=2, spares=1, steps=(SimpleNamespace(scope="once", rehearsal=None),))
+    run.say(2, prepared=True)
+    failure = Failure("step", "failed", 2, step="checks.1", exit_code=1)
+    run.say(2, fault=Fault(Grade.FINAL, failure, host_fault=True))
+    assert (ranks(run), run.phase) == ([0, 1], Phase.PREPARING)
+
+
+def test_a_rank_that_is_lost_before_a_rehearsal_waits_for_its_replacement():
+    steps = (SimpleNamespace(scope="node", rehearsal=True),)
+    run = Preparing(nodes=2, spares=1, rejoin=True, steps=steps)
+    run.say(0, prepared=True)
+    run.stop(1, "preempted", leaving=True)
+    drop(run, 1)
+    assert ranks(run) == [2, None]
+    assert run.join(1, "second")
+    assert ranks(run) == [2, 1]
 
 
 def test_a_spare_that_never_comes_holds_nothing_up_for_long():

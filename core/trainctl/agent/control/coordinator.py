@@ -93,7 +93,7 @@ class Coordinator:
         """A member has come or gone since the seats were given."""
         self._last_arrival = 0.0
         self._is_prepared = False
-        """Some attempt has started, so the steps that rank 0 runs for all are done."""
+        """Some rank has run all its steps, so those that one runs for all are done."""
         self._port = 0
         self._allocated = 0.0
         self._loss: Fault | None = None
@@ -148,6 +148,10 @@ class Coordinator:
         return {i: each.report for i, each in self._members.present.items() if i in self._seats}
 
     @property
+    def has_workers(self) -> bool:
+        return bool(self._barriers.busy)
+
+    @property
     def _most_requeues(self) -> int:
         return self._plan.requeues + self.course.suspensions
 
@@ -186,6 +190,7 @@ class Coordinator:
             self._hangs.note(index, old.progress, report.progress, now)
             self.course.note_progress(report.progress)
         self._force |= report.force
+        self._is_prepared |= report.prepared and index in self._seats
         self.course.rehearsed |= report.rehearsed
         if self.phase >= Phase.FINALIZING and not report.leaving:
             # A stop may come in one report with the step that it cut short.
@@ -267,7 +272,9 @@ class Coordinator:
             self._end(self._stop or fault, now)
         elif self._is_spare(index) and not is_own:
             self._drop_spare(index, fault)
-        elif not fault.host_fault or is_own or not self._swap({index: fault}, now):
+        elif fault.host_fault and not is_own and self._swap({index: fault}, now):
+            self._barriers.busy.discard(index)  # What it could not kill will never run again.
+        else:
             self._end(self._away_from_host(fault), now)
 
     def _take_stop(self, index: int, stop: Fault, leaving: bool, now: float) -> None:
@@ -316,7 +323,7 @@ class Coordinator:
         )
 
     def _may_swap(self, indexes: Collection[int]) -> bool:
-        """Until an attempt has started, others may be past a step that rank 0 was to run."""
+        """Before any rank is prepared, a spare may be past a step that they were to run."""
         rehearses = any(step.rehearsal for step in self._plan.steps)
         is_needed = rehearses or (
             self._seating.ranks[0] in indexes
@@ -334,6 +341,7 @@ class Coordinator:
         for index, fault in zip(at_fault, faults):
             self._seating.bench(index)
             self._seating.vacate(index)
+            self._seats.pop(index, None)  # If it gets through again, it must not wake its workers.
             if self._loss:
                 self.notes.append(f"{fault.failure.message}, on {fault.failure.host}")
             self._give_way_to(fault)
@@ -343,9 +351,9 @@ class Coordinator:
         return fault._replace(requeue=True) if fault.host_fault and self._ways.avoids else fault
 
     def _await_replacement(self, index: int, now: float) -> None:
-        self._seating.vacate(index)
+        self._seating.vacate(index, keep=not self._may_swap([index]))
         self._reseat = True
-        if not index or not self._may_swap([index]) or not self._seating.can_do_without([index]):
+        if not index or not self._seating.can_do_without([index]):
             self._members.vacant[index] = now
 
     def _remove(self, index: int) -> None:
@@ -504,8 +512,11 @@ class Coordinator:
         cause = None if self._loss or is_excused else self._blame.cause
         if cause and self._is_testing(cause):
             return
-        if at_fault := self._suspects.conclude(cause):
+        if at_fault := self._suspects.conclude(cause, self.course.failures):
             self._act_on(at_fault, now)
+        if self._loss and not self._can_fill_ranks(now):
+            self._end(self._away_from_host(self._loss), now)
+            return
         self.course.excused += is_excused
         may_restart = is_excused or self._blame.restartable
         mendable = self._loss or (self._blame.cause if may_restart else None)
@@ -518,6 +529,16 @@ class Coordinator:
         self._loss = self._hangs.asked = None
         self._enter(Phase.PREPARING)
         self._assign()
+
+    def _can_fill_ranks(self, now: float) -> bool:
+        """Now, or once replacements come. The spare that was counted on may have gone since."""
+        members = self._members
+        if not self._plan.elastic or members.vacant or self._seating.can_do_without(()):
+            return True
+        if self._ways.rejoin:
+            leaving = (index for index, each in members.present.items() if each.report.leaving)
+            members.vacant = dict.fromkeys((*members.missing(), *leaving), now)
+        return bool(members.vacant)
 
     def _is_testing(self, cause: Fault) -> bool:
         """Only where the job could then leave the host behind."""

@@ -58,6 +58,7 @@ class Participant:
         self.personal = Personal()
         self.alone = False
         """It has given up on the coordinator, and has a verdict of its own."""
+        self.stopped_at = 0.0
         self.cut_off = False
         self.lapsed = False
         """It is out of touch, so its rank may be given to another member at any moment."""
@@ -183,6 +184,7 @@ class Participant:
                 and preempted
                 and not self.directive.ending
             )
+            self.stopped_at = self.stopped_at or self._processes.clock.now()
             self.say(self.report._replace(stop=stop, leaving=leaving))
         if force != self.report.force:
             self.say(self.report._replace(force=force))

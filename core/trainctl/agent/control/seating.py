@@ -25,6 +25,8 @@ class Seating:
         self._members_each = plan.members // slices
         self._benched: set[str] = set()
         self._has_run = False
+        self._kept: dict[int, int] = {}
+        """The ranks that wait for a replacement, with its index."""
         self.ranks: Ranks = list(range(plan.nodes))
         if plan.spares:
             self.ranks = [self._first_holder(rank) for rank in range(plan.nodes)]
@@ -48,12 +50,15 @@ class Seating:
         presence = self._members.present.get(index)
         return presence is not None and presence.member.session in self._benched
 
-    def vacate(self, index: int) -> None:
-        """Whichever process comes with that index has no claim to its rank."""
+    def vacate(self, index: int, keep: bool = False) -> None:
+        """Only with `keep` has whichever process comes with that index a claim to its rank."""
+        if keep and index in self.ranks:
+            self._kept[self.ranks.index(index)] = index
         self.ranks = [None if each == index else each for each in self.ranks]
 
     def note_start(self) -> None:
         self._has_run = True
+        self._kept = {}
 
     def can_do_without(self, indexes: Collection[int]) -> bool:
         return self._plan.elastic and None not in self.propose((), indexes)
@@ -66,6 +71,10 @@ class Seating:
             return [index if index in fit else None for index in range(plan.nodes)]
         ranks = [index if index in fit else None for index in self.ranks]
         ranks += [None] * (plan.nodes - len(ranks))
+        for rank, index in self._kept.items():
+            ranks[rank] = index if index in fit else None
+        if any(ranks[rank] is None for rank in self._kept):
+            return ranks
         idle = sorted(
             fit.keys() - set(ranks),
             key=lambda i: (not fit[i].report.prepared, fit[i].member.host in bad_hosts, not i, i),

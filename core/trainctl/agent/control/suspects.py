@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Sequence
+
 from ..protocol.control import Pairing
-from ..protocol.failures import Fault
+from ..protocol.failures import Failure, Fault
 from ..protocol.plan import Plan
 from . import wire
 from .membership import Membership
@@ -19,6 +21,7 @@ class Suspects:
         self._members = members
         self._ports = ports
         self._accused: dict[int, Fault] = {}
+        self._crashing: set[int] = set()
         self._crashed: int | None = None
         """The member on which the last attempt ended with a crash."""
         self._crashes_by_rank: dict[int | None, set[int]] = {}
@@ -30,6 +33,8 @@ class Suspects:
     def note(self, index: int, fault: Fault) -> None:
         if fault.host_fault:
             self._accused.setdefault(index, fault)
+        if fault.unexplained:
+            self._crashing.add(index)
 
     def pairing(self, index: int) -> Pairing | None:
         return self._pairings.get(index)
@@ -59,11 +64,12 @@ class Suspects:
             for side, index in enumerate(pair):
                 self._pairings[index] = Pairing(self.round, side, address, port)
 
-    def conclude(self, cause: Fault | None) -> dict[int, Fault]:
+    def conclude(self, cause: Fault | None, earlier: Sequence[Failure]) -> dict[int, Fault]:
         """The members at fault in the attempt that is over, each with what to say of it."""
         found, self._accused = self._accused, {}
         test, self._test, self._pairings, self.round = self._test, None, {}, ""
         crashed, self._crashed = self._crashed, None
+        crashing, self._crashing = self._crashing, set()
         if not cause:
             return found
         failure, index = cause.failure, cause.failure.node
@@ -71,11 +77,13 @@ class Suspects:
             message = f"node {bad} failed the test in pairs, after {failure.message}"
             named = failure._replace(message=message, node=bad, host=self._members.host_of(bad))
             found[bad] = cause._replace(failure=named, host_fault=True)
-        if cause.unexplained and index is not None and self._plan.nodes > 1:
+        if cause.unexplained and index is not None and crashing == {index} and self._plan.nodes > 1:
             self._crashed = index
             places = self._crashes_by_rank.setdefault(failure.rank, set())
             places.add(index)
-            if crashed == index and len(places) == 1:  # One that follows a rank is the program's.
+            hosts = {f.host for f in earlier if (f.kind, f.rank) == (failure.kind, failure.rank)}
+            follows_rank = len(places) > 1 or hosts - {failure.host}
+            if crashed == index and not follows_rank:
                 named = failure._replace(message=f"{failure.message}, twice running on that host")
                 found[index] = cause._replace(failure=named, host_fault=True)
         return found

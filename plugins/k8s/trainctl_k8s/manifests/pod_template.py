@@ -191,7 +191,7 @@ def _affinity(plan: Plan) -> Json:
     others = [
         {"key": "metadata.name", "operator": "NotIn", "values": [h]} for h in plan.avoid_nodes
     ]
-    is_firm = plan.options["avoid_nodes"] is not None or "node_labels" in plan.site.facts
+    is_firm = plan.options["avoid_nodes"] is not None
     labels = [expression(test) for test in tests if test.weight is None]
     required = pruned({"matchExpressions": labels, "matchFields": others if is_firm else None})
     preferred = [{"weight": 100, "preference": {"matchFields": others}}] * bool(

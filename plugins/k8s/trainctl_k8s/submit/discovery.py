@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable
 
-from trainctl import Plan
 from trainctl_k8s.client.api import Api, ApiError
 from trainctl_k8s.client.kinds import CLAIM, NODE, VOLUME, Json, dig
 from trainctl_k8s.manifests.options import KubernetesOptions
@@ -32,17 +31,6 @@ def discover(api: Api, pieces: Iterable[object], options: KubernetesOptions) -> 
     with contextlib.suppress(ApiError):
         facts["default_queue"] = not options.queue and bool(kueue.find(api, "default"))
     return facts
-
-
-def enough_remain(api: Api, plan: Plan) -> bool:
-    """Beside those to avoid. Where nodes cannot be counted, the others are only preferred."""
-    query = label_query(plan.pieces, plan.options.of(KubernetesOptions))
-    with contextlib.suppress(ApiError):
-        nodes = api.items(NODE, metadata_only=True, labelSelector=query)
-        return (
-            len({n["metadata"]["name"] for n in nodes} - set(plan.avoid_nodes)) >= plan.job.members
-        )
-    return True
 
 
 def label_query(pieces: Iterable[object], options: KubernetesOptions) -> str:
