@@ -7,6 +7,7 @@ import hashlib
 import os
 import shutil
 import signal
+import time
 
 from . import threads
 from .arguments import RunArguments
@@ -171,7 +172,7 @@ class Life:
         """In an elastic job, a member that loses the coordinator cuts its workers' saving short."""
         server, run, processes = self._server, self._run, self._processes
         if server and self._plan.elastic:
-            left = run.stopped_at + self._plan.grace + 2 - processes.clock.now()
+            left = run.stopped_at + self._plan.grace + 2 - time.monotonic()
             processes.wait(lambda: run.force or not server.coordinator.has_workers, left, every=0.1)
 
     def _join(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import Callable
 
 from .. import threads
@@ -184,7 +185,7 @@ class Participant:
                 and preempted
                 and not self.directive.ending
             )
-            self.stopped_at = self.stopped_at or self._processes.clock.now()
+            self.stopped_at = self.stopped_at or time.monotonic()
             self.say(self.report._replace(stop=stop, leaving=leaving))
         if force != self.report.force:
             self.say(self.report._replace(force=force))
