@@ -7,7 +7,7 @@ passes (`tick`). Each may find a fault, which `Blame` weighs. `_advance` then mo
 
 from __future__ import annotations
 
-from typing import Callable, Collection, NamedTuple
+from typing import Callable, NamedTuple
 
 from ..protocol import failures
 from ..protocol.control import (
@@ -24,7 +24,7 @@ from ..protocol.control import (
     Stage,
 )
 from ..protocol.events import AttemptStart
-from ..protocol.failures import Failure, Fault, Grade
+from ..protocol.failures import Fault, Grade
 from ..protocol.plan import Plan
 from ..protocol.stops import StopWord, stopped
 from ..protocol.verdicts import Verdict, verdict_on
@@ -32,7 +32,7 @@ from .barriers import Barriers
 from .blame import Blame
 from .course import Course
 from .hangs import HangWatch
-from .membership import Membership, Presence, fence_time
+from .membership import Membership, Presence
 from .ports import WorkerPorts
 from .seating import Ranks, Seating
 from .suspects import Suspects
@@ -49,8 +49,6 @@ TRANSITIONS = {
 _MOST_ABSENT = 64
 _MOST_EXCUSED = 2
 """A program that takes the port from itself must not go on for ever."""
-_LATE_SPARES = 20.0
-"""How long enough members wait at the start for the rest, which then join as spares."""
 
 
 class Ways(NamedTuple):
@@ -92,8 +90,6 @@ class Coordinator:
         self._reseat = False
         """A member has come or gone since the seats were given."""
         self._last_arrival = 0.0
-        self._is_prepared = False
-        """Some rank has run all its steps, so those that one runs for all are done."""
         self._port = 0
         self._allocated = 0.0
         self._loss: Fault | None = None
@@ -190,7 +186,7 @@ class Coordinator:
             self._hangs.note(index, old.progress, report.progress, now)
             self.course.note_progress(report.progress)
         self._force |= report.force
-        self._is_prepared |= report.prepared and index in self._seats
+        self._seating.is_prepared |= report.prepared and index in self._seats
         self.course.rehearsed |= report.rehearsed
         if self.phase >= Phase.FINALIZING and not report.leaving:
             # A stop may come in one report with the step that it cut short.
@@ -228,7 +224,9 @@ class Coordinator:
         if not fenced or 0 in missing:
             return []
         seated = [index for index in missing if index in self._seats]
-        may_go = not seated or (self._may_swap(seated) and self._seating.can_do_without(missing))
+        may_go = not seated or (
+            self._seating.may_swap(seated) and self._seating.can_do_without(missing)
+        )
         return fenced if may_go else []
 
     def _check_deadlines(self, now: float) -> None:
@@ -239,7 +237,7 @@ class Coordinator:
             self._begin(now)
         elif is_late and (missing := members.missing()):
             self._incomplete = True
-            self._end(_never_joined(missing, plan.start_timeout), now)
+            self._end(failures.never_joined(missing, plan.start_timeout), now)
         elif self._assignment and plan.time_limit and now > self._allocated + plan.time_limit:
             self._stop = self._stop or stopped(StopWord.TIME_LIMIT, None, plan.signal_number)
             self._end(self._stop, now)
@@ -322,20 +320,11 @@ class Coordinator:
             f"the job goes on without a node that had no rank, on {host}: {fault.failure.message}"
         )
 
-    def _may_swap(self, indexes: Collection[int]) -> bool:
-        """Before any rank is prepared, a spare may be past a step that they were to run."""
-        rehearses = any(step.rehearsal for step in self._plan.steps)
-        is_needed = rehearses or (
-            self._seating.ranks[0] in indexes
-            and any(step.scope == "once" for step in self._plan.steps)
-        )
-        return self._is_prepared or not is_needed
-
     def _swap(self, at_fault: dict[int, Fault], now: float) -> bool:
         """Give these members' ranks to others, or shrink, if the job can. It then does."""
         faults = [self._with_host(fault) for fault in at_fault.values()]
         self.course.blame(*(fault.failure.host for fault in faults if fault.host_fault))
-        is_possible = self._may_swap(at_fault) and self._seating.can_do_without(at_fault)
+        is_possible = self._seating.may_swap(at_fault) and self._seating.can_do_without(at_fault)
         if not is_possible or self.phase >= Phase.ENDING or not self._can_afford_loss():
             return False
         for index, fault in zip(at_fault, faults):
@@ -351,7 +340,7 @@ class Coordinator:
         return fault._replace(requeue=True) if fault.host_fault and self._ways.avoids else fault
 
     def _await_replacement(self, index: int, now: float) -> None:
-        self._seating.vacate(index, keep=not self._may_swap([index]))
+        self._seating.vacate(index, keep=not self._seating.may_swap([index]))
         self._reseat = True
         if not index or not self._seating.can_do_without([index]):
             self._members.vacant[index] = now
@@ -407,7 +396,7 @@ class Coordinator:
 
     def _advance(self, now: float) -> None:
         members, barriers = self._members, self._barriers
-        if not self._assignment and self._has_enough(now):
+        if not self._assignment and self._seating.has_enough(now - self._last_arrival):
             self._begin(now)
         has_run = self.phase in (Phase.RUNNING, Phase.STOPPING)
         given_up = self.phase is Phase.PREPARING and self._loss
@@ -429,17 +418,6 @@ class Coordinator:
             self._enter(Phase.FINALIZING)
         if stage >= Stage.FINISHED and self.phase in (Phase.ENDING, Phase.FINALIZING):
             self._decide()
-
-    def _has_enough(self, now: float) -> bool:
-        """To begin with. A job starts smaller than `nodes` only after `start_timeout`."""
-        plan, count = self._plan, len(self._members.present)
-        if count == plan.members or not plan.elastic:
-            return count == plan.members
-        # By then a member that an earlier coordinator had, and this one lacks, is fenced too.
-        has_waited = now > self._last_arrival + max(_LATE_SPARES, fence_time(plan))
-        is_going_on = any(each.past.allocated for each in self._members.present.values())
-        is_enough = count >= plan.nodes or is_going_on
-        return has_waited and is_enough and self._seating.can_do_without(())
 
     def _proposal(self) -> Ranks:
         return self._seating.propose(self.course.blamed)
@@ -474,9 +452,8 @@ class Coordinator:
         self._seats = {index: Seat(rank) for rank, index in enumerate(seated) if index is not None}
         if None not in seated:
             members.vacant = {index: since for index, since in members.vacant.items() if not index}
-            self.notes += (
-                _changes(before, seated, members) if self._plan.elastic and self._assignment else []
-            )
+            if self._plan.elastic and self._assignment:
+                self.notes += self._seating.changes_since(before)
         master = None if seated[0] is None else members.present[seated[0]].member.address
         self._assignment = Assignment(
             self._digest, course.attempt, course.requeues, len(seated), master
@@ -500,7 +477,6 @@ class Coordinator:
 
     def _start_attempt(self, now: float) -> None:
         self._enter(Phase.RUNNING)
-        self._is_prepared = True
         self._seating.note_start()
         self._port = self._ports.pick(self.course.attempt)
         self._barriers.busy = set(self._seats)
@@ -585,24 +561,3 @@ class Coordinator:
             absent=tuple(self._members.missing()[:_MOST_ABSENT]) if self._plan.elastic else (),
         )
         self._enter(Phase.DECIDED)
-
-
-def _changes(before: Ranks, after: Ranks, members: Membership) -> list[str]:
-    if len(after) != len(before):
-        return [f"the job goes on with {len(after)} nodes, where it had {len(before)}"]
-    return [
-        f"node {index} ({members.host_of(index)}) takes over as node rank {rank}"
-        for rank, index in enumerate(after)
-        if index != before[rank]
-    ]
-
-
-def _never_joined(missing: list[int], timeout: float) -> Fault:
-    names = ", ".join(map(str, missing[:20])) + (" and more" if len(missing) > 20 else "")
-    failure = Failure(
-        "node_lost",
-        f"node{'s' * (len(missing) > 1)} {names} did not join within {timeout:g}s",
-        missing[0],
-        advice="See whether they started, and can reach node 0. `start_timeout` sets the wait.",
-    )
-    return Fault(Grade.FINAL, failure)

@@ -6,10 +6,12 @@ from typing import Collection, List, Optional
 
 from ..protocol.control import Stage
 from ..protocol.plan import Plan
-from .membership import Membership, Presence
+from .membership import Membership, Presence, fence_time
 
 Ranks = List[Optional[int]]
 """The member that has each node rank; None for a rank that waits for one."""
+_LATE_SPARES = 20.0
+"""How long enough members wait at the start for the rest, which then join as spares."""
 
 
 class Seating:
@@ -25,6 +27,8 @@ class Seating:
         self._members_each = plan.members // slices
         self._benched: set[str] = set()
         self._has_run = False
+        self.is_prepared = False
+        """Some rank has run all its steps, so those that one runs for all are done."""
         self._kept: dict[int, int] = {}
         """The ranks that wait for a replacement, with its index."""
         self.ranks: Ranks = list(range(plan.nodes))
@@ -57,8 +61,34 @@ class Seating:
         self.ranks = [None if each == index else each for each in self.ranks]
 
     def note_start(self) -> None:
-        self._has_run = True
+        self._has_run = self.is_prepared = True
         self._kept = {}
+
+    def has_enough(self, since_last_arrival: float) -> bool:
+        """To begin with. A job starts smaller than `nodes` only after `start_timeout`."""
+        plan, present = self._plan, self._members.present
+        if len(present) == plan.members or not plan.elastic:
+            return len(present) == plan.members
+        # By then a member that an earlier coordinator had, and this one lacks, is fenced too.
+        has_waited = since_last_arrival > max(_LATE_SPARES, fence_time(plan))
+        is_going_on = any(each.past.allocated for each in present.values())
+        is_enough = len(present) >= plan.nodes or is_going_on
+        return has_waited and is_enough and self.can_do_without(())
+
+    def may_swap(self, indexes: Collection[int]) -> bool:
+        """Before any rank is prepared, a spare may be past a step that they were to run."""
+        steps = self._plan.steps
+        runs_for_all = self.ranks[0] in indexes and any(step.scope == "once" for step in steps)
+        return self.is_prepared or not (runs_for_all or any(step.rehearsal for step in steps))
+
+    def changes_since(self, before: Ranks) -> list[str]:
+        if len(self.ranks) != len(before):
+            return [f"the job goes on with {len(self.ranks)} nodes, where it had {len(before)}"]
+        return [
+            f"node {index} ({self._members.host_of(index)}) takes over as node rank {rank}"
+            for rank, index in enumerate(self.ranks)
+            if index != before[rank]
+        ]
 
     def can_do_without(self, indexes: Collection[int]) -> bool:
         return self._plan.elastic and None not in self.propose((), indexes)

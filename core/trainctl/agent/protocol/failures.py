@@ -132,3 +132,14 @@ def with_stalled_storage(fault: Fault, folder: str, node: int) -> Fault:
     message = f"{failure.message}; the storage of {folder} had stopped answering node {node}"
     advice = f"Check that storage before you run again. {failure.advice}".strip()
     return fault.with_failure(failure._replace(message=message, advice=advice))
+
+
+def never_joined(missing: list[int], timeout: float) -> Fault:
+    names = ", ".join(map(str, missing[:20])) + (" and more" if len(missing) > 20 else "")
+    failure = Failure(
+        "node_lost",
+        f"node{'s' * (len(missing) > 1)} {names} did not join within {timeout:g}s",
+        missing[0],
+        advice="See whether they started, and can reach node 0. `start_timeout` sets the wait.",
+    )
+    return Fault(Grade.FINAL, failure)
