@@ -13,7 +13,7 @@ from pathlib import Path
 import trainctl
 
 KEYS = {"restarts": 1, "warm_start": True, "spares": 1}
-ARGS = ["--steps", "60", "--step-delay", "0.3", "--save-every", "5"]
+ARGS = ["--steps", "80", "--step-delay", "0.3", "--save-every", "5"]
 
 
 def processes(run_id: str):
@@ -40,7 +40,7 @@ def kill_node_1(run_id: str) -> None:
 def main() -> int:
     os.chdir(Path(__file__).parent)
     run = trainctl.submit(trainctl.plan(trainctl.load_recipe(), set=KEYS, args=ARGS))
-    faults = {"step 33 ": ("a worker", kill_rank_3), "step 48 ": ("node 1", kill_node_1)}
+    faults = {"step 53 ": ("a worker", kill_rank_3), "step 68 ": ("node 1", kill_node_1)}
     struck = None
     try:
         for line in run.logs(follow=True):

@@ -8,6 +8,7 @@ from report.kit import WHERE, event, log
 from trainctl import Failure, Status
 from trainctl.report.digest import LogDigest
 from trainctl.report.page import report_on
+from trainctl.report.timeline import spans_of
 from trainctl.runs.follow import Update
 
 CRASH = {"kind": "exit", "message": "m", "node": 1, "host": "b"}
@@ -122,6 +123,15 @@ def test_a_spare_takes_over_with_no_queue_and_the_loss_is_detected_after_its_ech
     seconds = found["seconds"]
     assert (seconds["queued"], seconds["detection"], seconds["recovery"]) == (10, 60, 2)
     assert found["lost_by_host"] == [{"host": "b", "failures": 1, "seconds": 70}]
+
+
+def test_a_lost_nodes_phase_ends_when_a_spare_takes_over():
+    swap = {"attempt": 1, "requeues": 1}
+    digest = LogDigest(())
+    events = [*BEGUN, event("restart", 200, failure=LOST, **swap), event("verdict", 300, **swap)]
+    digest.read([Update(events=events)])
+    spans = spans_of(digest.events, [140, 290], 300)
+    assert [(span.node, span.end) for span in spans] == [(0, 300), (1, 140)]
 
 
 def test_the_last_failure_has_nothing_to_recover():

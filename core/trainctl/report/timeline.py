@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from trainctl.agent.protocol.events import Event, PhaseStart, Start
+from trainctl.agent.protocol.events import Event, PhaseStart, Restart, Start
 from trainctl.agent.protocol.verdicts import Verdict
 from trainctl.runs.events import of_kind
 
@@ -71,6 +71,7 @@ def spans_of(events: Sequence[Event], signs_of_life: Sequence[float], end: float
         if isinstance(event.body, Start | PhaseStart | Verdict):
             by_node[event.node].append(event)
     starts = sorted((event.time, event.requeues) for event, _ in of_kind(Start, events))
+    restarts = [(event.time, restart.failure) for event, restart in of_kind(Restart, events)]
 
     spans = []
     for node, own in sorted(by_node.items()):
@@ -81,7 +82,12 @@ def spans_of(events: Sequence[Event], signs_of_life: Sequence[float], end: float
                 until = following.time
             else:
                 later = (time for time, n in starts if n > event.requeues)
-                limit = min(next(later, end + 1), following.time if following else end + 1)
+                losses = (
+                    time
+                    for time, failure in restarts
+                    if time > event.time and (failure.kind, failure.node) == ("node_lost", node)
+                )
+                limit = min(next(later, end + 1), following.time if following else end + 1, *losses)
                 until = last_sign_before(signs_of_life, limit)
             _, attempt = keys[min(bisect.bisect_left(keys, attempt_key(event)), len(keys) - 1)]
             spans.append(
