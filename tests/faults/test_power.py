@@ -40,7 +40,9 @@ def train_through(harness, cut_power, loss, ranks):
         status = run.wait(500)
         assert (status.state, status.attempts) == ("succeeded", 2), status
         lines = "\n".join(line.text for line in run.logs())
-    assert re.findall(r"final loss (\S+)", lines) == [loss]
+        followed = box.cli("logs", "-f", run.id, code=0).stdout
+    for text in (lines, followed):
+        assert re.findall(r"final loss (\S+)", text) == [loss]
     assert status.failures[0].host in status.blamed
     assert set(status.blamed) == {before[rank] for rank in ranks} == set(before) - set(status.hosts)
     return status

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Iterator, Set
 
+from trainctl import UnreachableError
 from trainctl_k8s.client.api import Api, ApiError
 from trainctl_k8s.client.kinds import POD, dig
 from trainctl_k8s.run.agent_events import event_line, stamp
@@ -20,6 +21,8 @@ from trainctl_k8s.run.pod_state import Pod
 
 STAMP_LENGTH = 24
 
+_KUBELETS_PATH = "/containerLogs/"
+"""The API server quotes it when it cannot reach the kubelet."""
 _LINE = re.compile(rb"(\d{4}-\S+) (?:(\d+) (?=\d{4}-\S{19} ))?(.*)", re.DOTALL)
 _VERDICT = re.compile(rb'.{%d} \[event\] .*"type": ?"verdict"' % STAMP_LENGTH)
 
@@ -76,7 +79,19 @@ class PodLog:
         return lines
 
     def read(self, *, follow: bool) -> Iterator[None]:
-        """Pauses after each batch of lines."""
+        """Pauses after each batch of lines. Only a follower keeps asking a host that is down."""
+        try:
+            yield from self._read(follow)
+        except UnreachableError as error:
+            if follow or _KUBELETS_PATH not in str(error):
+                raise
+            text = "the pod's host does not answer, so lines of its log may be missing"
+            with self._lock:
+                self.has_gap = True
+                self._lines.append(own_line(stamp(time.time()), self.pod.node, text))
+            yield
+
+    def _read(self, follow: bool) -> Iterator[None]:
         pod = self.pod
         restarts = pod.status.get("restartCount", 0)
         if restarts > self._restarts_read:
