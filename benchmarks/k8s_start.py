@@ -81,7 +81,7 @@ def measure() -> list[Figure]:
             bare, ours = medians(cluster.bare_job, cluster.trainctl)
         finally:
             cluster.kubectl("delete", "namespace", cluster.namespace, "--wait=false")
-        small, large = cluster.manifest_size(NODES), cluster.manifest_size(1000)
+        small, large = cluster.manifest_size(3), cluster.manifest_size(1000)
         largest = cluster.manifest_size(16384)
     return [
         Figure(

@@ -12,9 +12,8 @@ from agent.scripts import AWAIT_GO, FIRST_ATTEMPT_WAITS, UP, codes
 from trainctl.testing import eventually
 
 REVERSED_SEATS = """
-from trainctl_agent.control import coordinator
-from trainctl_agent.protocol.control import Seat
-coordinator.seat_members = lambda nodes: {n: Seat(nodes - 1 - n) for n in range(nodes)}
+from trainctl_agent.control.seating import Seating
+Seating.propose = lambda *args, propose=Seating.propose: propose(*args)[::-1]
 """
 
 

@@ -13,7 +13,7 @@ from trainctl.agent.protocol.verdicts import verdict_on
 from trainctl.testing.conformance import FOREVER, READY
 
 TERM, LOSS = stopped(StopWord.PREEMPTED, 1, 15), lost(1, "gone")
-WHOLE = (0, AttemptStart(("a", "b")))
+WHOLE = (0, AttemptStart(("a", "b"), coordinator_host="a"))
 
 
 def ended_by(fault):

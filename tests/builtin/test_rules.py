@@ -25,6 +25,8 @@ CAUSES = {
     "Error 804: forward compatibility was attempted on non supported HW": "nvidia.driver",
     "Error 802: system not yet initialized": "nvidia.nvlink_service",
     "MNNVL (cliqueSize 8) is available but not working on this system.": "nvidia.nvlink_service",
+    "CUDA error: CUDA-capable device(s) is/are busy or unavailable": "nvidia.busy",
+    "NCCL WARN NET/IB : mlx5_3:1 Got async event : port error": "nvidia.dead_link",
     "pyhton: command not found": "core.missing_program",
     "check.fabric: found 0 of 4 rdma devices": "core.fabric",
     "RuntimeError: unable to write to file </torch_12_34_0>: No space left on device": "core.shm",

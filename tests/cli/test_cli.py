@@ -208,7 +208,7 @@ def test_doctor_fails_on_errors_and_not_on_warnings(sandbox, cluster):
 def test_the_shell_completes_runs_backends_and_targets(sandbox, cluster):
     run = trainctl.submit(trainctl.plan(trainctl.load_recipe()))
     sandbox.target("prod", {"backend": "local"})
-    expected = {"sta": "status", "logs ": run.id, "ls -t p": "prod", "run -b scr": "scripted"}
+    expected = {"stat": "status", "logs ": run.id, "ls -t p": "prod", "run -b scr": "scripted"}
     for typed, word in expected.items():
         env = {
             "_TRAINCTL_COMPLETE": "bash_complete",

@@ -190,6 +190,8 @@ class Life:
         self._enter_phase("join")
         # Even after a failure, so that no late member is left waiting for this one.
         run.await_unless_ending(lambda: run.directive.assignment)
+        attempt = self._spool.attempt
+        self._storage.soon(lambda: self._files.artifacts.record_system(attempt))
         if fault:
             raise fault
         port = run.link.port
@@ -328,8 +330,6 @@ class Life:
         run.refresh()
         assignment, seat = run.directive.assignment, run.personal.seat
         if assignment and (assignment, seat) != (self._assignment, self._seat):
-            if not self._assignment:
-                self._storage.soon(lambda: self._files.artifacts.record_system(assignment.attempt))
             self._assignment, self._seat = assignment, seat
             master = assignment.master or self._args.leader
             self._node.take_seat(seat, assignment.nodes, master)

@@ -34,7 +34,7 @@ def with_hosts_to_avoid(plan: Plan, scheduler: Scheduler) -> Plan:
 def _lately_blamed(plan: Plan) -> tuple[str, ...]:
     """A record is written when its result is first seen, so older files need not be opened."""
     records, since, hosts = Records(), time.time() - _DAY, set[str]()
-    for name in records.names():
+    for name in records.names() if records.folder.is_dir() else ():
         with contextlib.suppress(OSError, RecordError):
             result = None
             if (records.folder / name).stat().st_mtime > since:

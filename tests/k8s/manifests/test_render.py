@@ -29,7 +29,8 @@ def test_render_imports_no_client_and_shows_no_secret(sandbox):
     assert not re.search(r"\| +(kubernetes|urllib3|websocket)$", done.stderr, re.MULTILINE)
 
 
-@pytest.mark.parametrize("sizes", [(2, 1000), (1001, 16384)])  # Between them comes a Service.
+# The third node brings the test in pairs, and the 1,001st a Service.
+@pytest.mark.parametrize("sizes", [(3, 1000), (1001, 16384)])
 def test_the_manifest_does_not_grow_with_the_nodes(scheduler, sizes):
     small, large = (request_for(scheduler, nodes=nodes).text for nodes in sizes)
     assert len(large) - len(small) < 60

@@ -60,7 +60,7 @@ class Rule(NamedTuple):
     kind: FailureKind | None
     advice: str
     echo: bool
-    host_fault: bool
+    host_fault: bool = False
 
 
 class Plan(NamedTuple):
