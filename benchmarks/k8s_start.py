@@ -91,8 +91,8 @@ def measure() -> list[Figure]:
             "s",
             f"{ours:.2f} s against {bare:.2f} s",
         ),
-        Figure("Kubernetes: manifest of 1,000 nodes over 2", large / small, 1.01),
-        Figure("Kubernetes: manifest of 16,384 nodes over 2", largest / small, None),
+        Figure("Kubernetes: manifest of 1,000 nodes over 3", large / small, 1.01),
+        Figure("Kubernetes: manifest of 16,384 nodes over 3", largest / small, None),
     ]
 
 
