@@ -174,11 +174,11 @@ FAULTS = [
 
 
 def cells():
-    """Each fault is in the quick sample on two schedulers, which take turns."""
+    """Each fault is in the quick sample on one scheduler, and they take turns."""
     for number, fault in enumerate(FAULTS):
         for index, scheduler in enumerate(SCHEDULERS):
             marks = [] if scheduler == "local" else [pytest.mark.cluster]
-            if (number + index) % 3:
+            if (number + index) % len(SCHEDULERS):
                 marks.append(pytest.mark.matrix)
             elif scheduler == "local":
                 marks.append(pytest.mark.examples)
