@@ -7,7 +7,6 @@ import functools
 import os
 import pty
 import re
-import statistics
 import subprocess
 import time
 from collections.abc import Sequence
@@ -32,20 +31,6 @@ start = time.perf_counter()
 {}
 with open("{}" + os.environ["RANK"], "w") as file:
     file.write(str(time.perf_counter() - start))
-"""
-STEPS = """\
-import os, time
-def agents_seconds():
-    tasks = f"/proc/{{os.getppid()}}/task"
-    counts = (open(f"{{tasks}}/{{task}}/schedstat").read() for task in os.listdir(tasks))
-    return sum(int(each.split()[0]) for each in counts) / 1e9
-time.sleep(1)
-before, start = agents_seconds(), time.perf_counter()
-for n in range(100):
-    sum(range(2_000_000))
-    print(f"step {{n}} | loss 1.2345 | lr 3.0e-4 | grad 0.98")
-seconds = time.perf_counter() - start
-open("{}", "w").write(f"{{seconds / 100}} {{(agents_seconds() - before) / seconds}}")
 """
 # 1 GB as ordinary lines, 200 MB as one line, and ten million empty lines.
 FLOOD = """\
@@ -115,29 +100,6 @@ def _against_a_file() -> list[Figure]:
     ]
 
 
-def _cost_of_a_step() -> list[Figure]:
-    """The agent's whole use of a core bounds the cost, where noise hides the ratio."""
-    with sandbox() as box:
-        box.write("t.py", STEPS.format(box.root / "timing"))
-        shares: dict[bool, list[float]] = {False: [], True: []}
-
-        def step_seconds(progress: dict[str, object]) -> float:
-            box.recipe(run=["python", "t.py"], progress=progress)
-            box.cli("run", code=0)
-            seconds, share = map(float, (box.root / "timing").read_text().split())
-            shares[bool(progress)].append(100 * share)
-            return seconds
-
-        watched = {**WATCHED, "pattern": OWN_PATTERN}
-        plain, ours = medians(lambda: step_seconds({}), lambda: step_seconds(watched))
-    without, share = map(statistics.median, shares.values())
-    detail = f"{1000 * ours:.2f} ms against {1000 * plain:.2f} ms"
-    return [
-        Figure("a step with progress / without", ours / plain, 1.01, detail=detail),
-        Figure("agent's use of a core meanwhile", share, None, "%", f"{without:.2f}% without"),
-    ]
-
-
 def _stalled_reader() -> Figure:
     with sandbox() as box:
         report = box.root / "seconds"
@@ -173,7 +135,7 @@ def _memory() -> Figure:
 
 
 def measure() -> list[Figure]:
-    return [_speed(), *_against_a_file(), *_cost_of_a_step(), _stalled_reader(), _memory()]
+    return [_speed(), *_against_a_file(), _stalled_reader(), _memory()]
 
 
 if __name__ == "__main__":

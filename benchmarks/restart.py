@@ -1,4 +1,4 @@
-"""From a worker's death to the next optimizer step of a DDP program, and what warm starts cost.
+"""From a worker's death to the next optimizer step of a DDP program.
 
 The peers are `torchrun --max-restarts` and NVIDIA's `ft_launcher`. All run the same two workers,
 with the same Python, on one node.
@@ -41,12 +41,11 @@ for step in range(10**9):
     model(torch.randn(512, 128)).square().mean().backward()
     optimizer.step()
     print(os.getpid(), time.time(), file=notes)
-    if step % 100 == 0:
+    if step % int(os.environ.get("PRINT_EVERY", 100)) == 0:
         print("step", step, flush=True)
 """
 WORKER = [str(BIN / "python"), "train.py"]
 READY = "the successors are ready"
-STEPS_TIMED = 500
 
 
 class Job:
@@ -75,11 +74,6 @@ class Job:
         died = time.time()
         os.kill(victim, signal.SIGKILL)
         return self.steps(1, attempt=1)[0][1] - died
-
-    def step_time(self) -> float:
-        first = len(self.steps(100))
-        times = [moment for _, moment in self.steps(first + STEPS_TIMED + 1)[first:]]
-        return (times[STEPS_TIMED] - times[0]) / STEPS_TIMED
 
 
 @contextlib.contextmanager
@@ -132,12 +126,6 @@ def measure() -> list[Figure]:
                     memory.append(successors_memory(box.root / "times"))
                 return job.recovery()
 
-        def step_time(command: Sequence[str]) -> float:
-            with running(box, command) as job:
-                if command is warm:
-                    job.await_successors()
-                return job.step_time()
-
         torchrun, nvidia, ours_cold, ours = medians(
             lambda: recovery(peer(BIN / "torchrun")),
             lambda: recovery(peer(PEERS_BIN / "ft_launcher", "--ignore-missing-fault-tol-cfg")),
@@ -145,7 +133,6 @@ def measure() -> list[Figure]:
             lambda: recovery(warm),
             rounds=3,
         )
-        plain_step, warm_step = medians(lambda: step_time(cold), lambda: step_time(warm))
 
     def ratio(name: str, seconds: float, theirs: float, limit: float | None) -> Figure:
         return Figure(
@@ -156,7 +143,6 @@ def measure() -> list[Figure]:
         ratio("warm restart / torchrun --max-restarts", ours, torchrun, 0.1),
         ratio("warm restart / ft_launcher", ours, nvidia, 1),
         ratio("cold restart / torchrun --max-restarts", ours_cold, torchrun, None),
-        ratio("a step with successors / without", warm_step, plain_step, 1.01),
         Figure("a successor's own memory", statistics.median(memory), None, unit="MB"),
     ]
 

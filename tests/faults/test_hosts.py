@@ -20,6 +20,19 @@ NVL72 = ["-b", "k8s", "-o", "machine=gb200-nvl72", "-o", "queue=q", "-o", "topol
 IS_NODE = "[[ $TRAINCTL_ARTIFACTS_DIR = */node{} ]]"
 
 
+def idle_hosts(run):
+    """The host of each node that has been prepared and had no rank."""
+    updates = run._tracker.updates(following=False)
+    events = [event.to_json() for update in updates for event in update.events]
+    hosts = {event["node"]: event["host"] for event in events if event["type"] == "start"}
+    return {each["node"]: hosts[each["node"]] for each in events if each.get("phase") == "spare"}
+
+
+def await_spares(run):
+    """Training does not wait for them, and one that is not yet prepared is passed over."""
+    eventually(lambda: len(idle_hosts(run)) >= run.info.spares, "the spares")
+
+
 class Job:
     """Two ranks. With spares, rank 0 begins on node 2, rank 1 on node 1, and the rest are idle."""
 
@@ -35,6 +48,7 @@ class Job:
         self.run = trainctl.find_run(self.harness.submit())
         if first:
             self.await_attempt(0, keys["nodes"])
+            await_spares(self.run)
 
     def await_attempt(self, attempt, nodes=2):
         self.harness.await_files(*(f"at-{attempt}-{rank}-of-{nodes}" for rank in range(nodes)))

@@ -341,7 +341,9 @@ def test_lines_that_the_kubelet_rotated_away_are_marked_or_fetched(cluster):
 
     eventually(rotated, "the kubelet to rotate the log")
     (harness.shared / "more").touch()  # The kubelet may have kept no line at all.
-    assert "lines are missing here" in eventually(lambda: texts(run), "a line")[0]
+    eventually(lambda: "more" in texts(run), "the last line")
+    # What the kubelet kept may begin with the rest of a line.
+    assert any("lines are missing here" in text for text in texts(run)[:2])
     (harness.shared / "go").touch()
     assert run.wait(200).state == "succeeded"
     whole = [*map(str, range(14000)), "more", "end"]

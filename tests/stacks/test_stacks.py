@@ -147,3 +147,9 @@ def test_the_hook_leaves_a_program_and_a_script_their_own_paths(sandbox):
     sandbox.write("train.sh", 'echo "${PYTHONPATH:-src}"')
     assert printed(sandbox.cli("run", "--", "bash", "train.sh", code=0).stdout, 0) == ["src"]
     assert "] PYTHONPATH=" not in sandbox.cli("run", "--", "env", code=0).stdout
+
+
+def test_a_script_that_forks_keeps_its_one_thread_and_still_answers(harness):
+    count = 'assert len(os.listdir("/proc/self/task")) == 1\nos.fork() or os._exit(0)\n'
+    start(harness, START + count + "def rest(): time.sleep(3600)\nready()\nrest()\n", 1)
+    assert "in rest" in harness.sandbox.cli("stacks", code=0).stdout

@@ -65,7 +65,7 @@ class Spool:
         self.attempt = 0
         self.requeues = 0
         self._node = node
-        self._masker = masker
+        self.masker = masker
         self._mirror = mirror
         self._lock = threading.RLock()
         self._stem = os.path.join(folder, f"node{node}-{int(time.time() * 1000)}")
@@ -99,7 +99,7 @@ class Spool:
 
     def say(self, text: str) -> None:
         """Put the agent's own words in the log."""
-        self.write(b"node %d" % self._node, self._masker.mask(os.fsencode(text)) + b"\n")
+        self.write(b"node %d" % self._node, self.masker.mask(os.fsencode(text)) + b"\n")
 
     def note(self, text: str) -> None:
         """Warn the user."""
@@ -127,7 +127,7 @@ class Spool:
 
     def masked(self, failure: Failure) -> Failure:
         # Only free text: a secret that spells `failed` must not break the protocol.
-        mask = self._masker.mask_text
+        mask = self.masker.mask_text
         return failure._replace(message=mask(failure.message), evidence=mask(failure.evidence))
 
     def close(self) -> None:
@@ -139,7 +139,7 @@ class Spool:
     def _without_secrets(self, body: Body) -> Body:
         """Earlier attempts' failures were masked by the members that had them."""
         if isinstance(body, Note):
-            return Note(self._masker.mask_text(body.text))
+            return Note(self.masker.mask_text(body.text))
         if isinstance(body, (Restart, Verdict)) and body.failure:
             return body._replace(failure=self.masked(body.failure))
         return body

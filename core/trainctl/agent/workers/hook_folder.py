@@ -9,7 +9,8 @@ from typing import Any, Sequence
 from ..protocol.plan import Plan
 from .hook.channel import SUCCESSOR, VARIABLE
 from .hook.flight_recorder import DUMPS
-from .python_command import may_load_hook, names_pythonpath
+from .hook.sampling import NO_THREAD
+from .python_command import may_load_hook, names_pythonpath, needs_one_thread
 
 _PACKAGE = "_trainctl_hook"
 _ALWAYS = ("__init__", "channel", "flight_recorder", "sampling")
@@ -69,6 +70,8 @@ class HookFolder:
                 return False
             if not paths and names_pythonpath(command, cwd):  # It may act on that being unset.
                 return False
+        if needs_one_thread(command, cwd):
+            self._write(NO_THREAD, b"")
         env["PYTHONPATH"] = os.pathsep.join(filter(None, (self.path, paths)))
         return True
 

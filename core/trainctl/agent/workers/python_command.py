@@ -33,11 +33,19 @@ def may_load_hook(command: Sequence[str], env: Mapping[str, str], cwd: str) -> b
 
 def names_pythonpath(command: Sequence[str], cwd: str) -> bool:
     """Whether it does so itself, or in a shell script that it names."""
+    return _mentions(command, cwd, "sh|bash", rb"PYTHONPATH")
+
+
+def needs_one_thread(command: Sequence[str], cwd: str) -> bool:
+    """Whether it, or a Python script that it names, has a call that minds any further thread."""
+    return _mentions(command, cwd, "py", rb"\b(unshare|setns|fork|forkpty)\(")
+
+
+def _mentions(command: Sequence[str], cwd: str, suffixes: str, pattern: bytes) -> bool:
     text = " ".join(command)
-    for name in re.findall(r"[\w./-]+\.(?:sh|bash)\b", text):
-        if b"PYTHONPATH" in _start_of(os.path.join(cwd, name), _LONGEST_SCRIPT):
-            return True
-    return "PYTHONPATH" in text
+    names = re.findall(rf"[\w./-]+\.(?:{suffixes})\b", text)
+    scripts = (_start_of(os.path.join(cwd, name), _LONGEST_SCRIPT) for name in names)
+    return any(re.search(pattern, each) for each in (os.fsencode(text), *scripts))
 
 
 def objection_to(command: Sequence[str], env: Mapping[str, str], cwd: str) -> str | None:

@@ -11,7 +11,7 @@ from typing import Callable, NamedTuple
 from ..process import tree
 from ..process.children import Processes
 from ..protocol.requests import Collectives, StackGroup
-from .hook.sampling import SAMPLE, SAMPLE_AND_DUMP
+from .hook.sampling import NO_THREAD, SAMPLE, SAMPLE_AND_DUMP
 
 _FRAMES = 12
 _STATES = {
@@ -65,7 +65,7 @@ class StackSampler:
                 break
         return samples
 
-    def sample(self, *, dump: bool) -> dict[int, Sample]:
+    def sample(self, *, dump: bool, hangs: bool = False) -> dict[int, Sample]:
         """With `dump`, the flight recorders are written out too."""
         files = {}
         for name in os.listdir(self._folder):
@@ -76,6 +76,8 @@ class StackSampler:
         hooked = [p for family in ranks.values() for p in family if p.pid in files]
         answers = self._ask_threads([p.pid for p in hooked if p.state != "T"], dump)
         mute = [p for p in hooked if p.pid not in answers and p.state not in _STATES]
+        if os.path.exists(os.path.join(self._folder, NO_THREAD)) and not hangs:
+            mute = [p for p in mute if p.state == "S"]  # A running Python may not survive it.
         answers.update(self._ask_by_signal({p.pid: files[p.pid][0] for p in mute}))
         return {rank: _describe(family, answers) for rank, family in ranks.items()}
 

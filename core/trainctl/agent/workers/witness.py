@@ -11,7 +11,6 @@ from ..files.node_files import NodeFiles
 from ..logs.spool import Spool
 from ..process.node import Node
 from ..protocol.control import Stacks, Survey
-from ..protocol.failures import Failure
 from .group import Workers
 from .hook_folder import HookFolder
 from .stacks import StackSampler, grouped
@@ -47,7 +46,7 @@ class Witness:
         run, index = self._run, self._node.index
         if self._is_asked_about_a_hang():
             self._hang_answered = True
-            ranks = self._sampler().sample(dump=True)
+            ranks = self._sampler().sample(dump=True, hangs=True)
             for rank, sample in sorted(ranks.items()):
                 stack = sample.threads or sample.main
                 self._spool.say(f"the job hangs, and rank {rank} is here:\n{stack}")
@@ -87,4 +86,4 @@ class Witness:
     def _tidy(self, stack: str) -> str:
         """Each node's code lies in another folder, which must not count."""
         stack = stack.replace(self._files.workspace.root + "/", "")
-        return self._spool.masked(Failure("hang", stack)).message
+        return self._spool.masker.mask_text(stack)

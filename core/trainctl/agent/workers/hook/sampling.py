@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 SAMPLE, SAMPLE_AND_DUMP = b"s", b"d"
 """What the agent writes to the pipe `PID.ask`. The answer comes in `PID.answer`."""
+NO_THREAD = "no-thread"
+"""A file in the hook's folder: the program is to keep its single thread."""
 _MOST_FRAMES = 100
 
 
@@ -33,6 +35,8 @@ def start(folder: str) -> None:
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
         output = os.open(f"{stem}-{os.environ.get('RANK', '')}.stack", flags, 0o600)
         faulthandler.register(_signal.SIGURG, out_of_the_way(output))
+        if os.path.exists(f"{folder}/{NO_THREAD}"):
+            return
         if not os.path.exists(stem + ".ask"):
             os.mkfifo(stem + ".ask", 0o600)
         questions = out_of_the_way(os.open(stem + ".ask", os.O_RDWR))
