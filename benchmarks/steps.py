@@ -1,25 +1,20 @@
 """What `warm_start` and `progress` cost a step of restart.py's DDP program, which prints each.
 
-A shared machine's speed differs by far more than 1% between two runs. So within one run, the agent
-and the successors are frozen and thawed in turns, and neighbouring spells are compared. The agent
-catches up when it is thawed, which counts its work twice.
+A shared machine's speed differs by far more than 1% between two runs, so steps are not timed. The
+cost is the processor time that the agent and the successors take, as a share of the workers'.
 """
 
 from __future__ import annotations
 
-import bisect
 import contextlib
-import os
-import signal
-import statistics
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from common import BIN, Figure, sandbox, show
+from common import BIN, Figure, medians, sandbox, show
 from restart import PROGRAM, WORKER, running
 
-SPELL, PAIRS = 0.1, 900
+SECONDS = 10
 PROGRESS = {"pattern": r"step (?P<step>\d+)", "timeout": "10m", "fail_on_nan": True}
 
 
@@ -43,51 +38,26 @@ def cpu_seconds(pids: Sequence[int]) -> float:
     return sum(int(path.read_text().split()[0]) for path in counts) / 1e9
 
 
-def spells(pids: Sequence[int]) -> list[float]:
-    """The moments at which they were frozen and thawed, in turns."""
-    moments = []
-    for number in (signal.SIGSTOP, signal.SIGCONT) * PAIRS:
-        for pid in pids:
-            os.kill(pid, number)
-        moments.append(time.time())
-        time.sleep(SPELL)
-    return [*moments, time.time()]
-
-
-def steps_by(moment: float, ends: Sequence[float]) -> float:
-    """With the fraction of the step that is under way."""
-    done = bisect.bisect(ends, moment)
-    return done + (moment - ends[done - 1]) / (ends[done] - ends[done - 1])
-
-
 def measure() -> list[Figure]:
     with sandbox() as box:
         box.write("train.py", PROGRAM)
-        keys = {"warm_start": True, "progress": PROGRESS, "env": {"PRINT_EVERY": "1"}}
-        box.recipe(procs_per_node=2, restarts=1, run=WORKER, **keys)
-        with running(box, [BIN / "trainctl", "run"]) as job:
-            job.await_successors()
-            mark = b"TIMES=" + bytes(box.root / "times")
-            workers = processes_with(mark, b"TRAINCTL_ATTEMPT=0")
-            ours = [agent_of(workers[0]), *processes_with(mark, b"TRAINCTL_ATTEMPT=1")]
-            before = cpu_seconds(ours), cpu_seconds(workers)
-            time.sleep(20)
-            share = (cpu_seconds(ours) - before[0]) / (cpu_seconds(workers) - before[1])
-            moments = spells(ours)
-            ends = [moment for _, moment in job.steps(len(job.steps(1)) + 2)]
 
-    done = [steps_by(moment, ends) for moment in moments]
-    rates = [(done[n + 1] - done[n]) / (moments[n + 1] - moments[n]) for n in range(2 * PAIRS)]
-    frozen, thawed = rates[::2], rates[1::2]
-    rate = statistics.mean(thawed)
-    differences = [one - other for one, other in zip(frozen, thawed, strict=True)]
-    error = statistics.stdev(differences) / PAIRS**0.5 / rate
-    percent = 100 * statistics.mean(differences) / rate
-    detail = f"standard error {100 * error:.2f}%; a step takes {1000 / rate:.1f} ms"
-    return [
-        Figure("a step is slower, with successors and progress", percent, 1, "%", detail),
-        Figure("their CPU time and the agent's / the workers'", 100 * share, None, "%"),
-    ]
+        def share(**keys: object) -> float:
+            box.recipe(procs_per_node=2, restarts=1, run=WORKER, env={"PRINT_EVERY": "1"}, **keys)
+            with running(box, [BIN / "trainctl", "run"]) as job:
+                job.steps(100)
+                if keys:
+                    job.await_successors()
+                mark = b"TIMES=" + bytes(box.root / "times")
+                workers = processes_with(mark, b"TRAINCTL_ATTEMPT=0")
+                ours = [agent_of(workers[0]), *processes_with(mark, b"TRAINCTL_ATTEMPT=1")]
+                before = cpu_seconds(ours), cpu_seconds(workers)
+                time.sleep(SECONDS)
+                return 100 * (cpu_seconds(ours) - before[0]) / (cpu_seconds(workers) - before[1])
+
+        plain, ours = medians(share, lambda: share(warm_start=True, progress=PROGRESS), rounds=3)
+    detail = f"{ours:.2f}% of the workers' processor time, against {plain:.2f}%"
+    return [Figure("what warm_start and progress add to a step", ours - plain, 1, "%", detail)]
 
 
 if __name__ == "__main__":
