@@ -77,6 +77,17 @@ def test_a_storage_that_cannot_be_read_gives_no_result_until_it_can(cluster):
     assert harness.sandbox.status(run.id)["exit_code"] == 42
 
 
+def test_a_mover_that_is_sent_to_a_dead_host_is_made_again_elsewhere(cluster, k8s_faults):
+    host = "node-3"  # Its mover prefers the job's own nodes.
+    harness = cluster(node_selector={"kubernetes.io/hostname": host})
+    harness.sandbox.recipe(run="exit 42")
+    run = harness.launch()
+    eventually(lambda: harness.objects("jobs")[0]["status"].get("conditions"), "its end")
+    harness.namespace.kubectl("delete", "pods", "--all")
+    k8s_faults.crash(host)
+    assert run.status().exit_code == 42
+
+
 def test_a_deleted_claim_keeps_nobody_waiting(cluster):
     harness = on_a_claim(cluster, queue="held")
     harness.sandbox.recipe(run="true")

@@ -131,6 +131,17 @@ def unsized(template: Json) -> Json:
     return bare
 
 
+def away_from(template: Json, host: str) -> Json:
+    """The mover with no liking for any host but that it is another, if there is one."""
+    field = "preferredDuringSchedulingIgnoredDuringExecution"
+    terms = dig(template, "spec", "affinity", "nodeAffinity", field) or ()
+    avoided = [test for term in terms for test in term["preference"].get("matchFields", ())]
+    avoided.append({"key": "metadata.name", "operator": "NotIn", "values": [host]})
+    liking = {field: [{"weight": 100, "preference": {"matchFields": avoided}}]}
+    moved: Json = merged(template, {"spec": {"affinity": {"nodeAffinity": liking}}})
+    return moved
+
+
 def _near_the_job(spec: Json, *, must: bool) -> Json:
     """The job's nodes may have its image already, but may not exist until the job asks for them."""
     rules = dig(spec, "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution")

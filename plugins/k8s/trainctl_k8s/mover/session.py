@@ -14,7 +14,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from trainctl import Blob, Progress, TrainctlError, UnreachableError
 from trainctl_k8s.client.api import Api
 from trainctl_k8s.client.kinds import JOB, POD, Json, dig, epoch
-from trainctl_k8s.manifests.mover_job import MOVER_CONTAINER, mover_command, mover_job, unsized
+from trainctl_k8s.manifests.mover_job import (
+    MOVER_CONTAINER,
+    away_from,
+    mover_command,
+    mover_job,
+    unsized,
+)
 from trainctl_k8s.run import kueue
 from trainctl_k8s.run.cluster_events import events_of, latest_warnings
 from trainctl_k8s.run.pod_state import Pod
@@ -31,6 +37,7 @@ _PULL_SECONDS = 1800
 _BRIEF_SECONDS = 20
 _SILENT_SECONDS = 20
 _TRIES = 3
+_UNTAKEN_SECONDS = 8
 _FIRST_LOOK_SECONDS = 2
 _TOO_LARGE = re.compile(
     r"usage per (Container|Pod)|limit to request ratio|in ClusterQueue|quota for \S+ in flavor"
@@ -44,6 +51,10 @@ class MoverStartError(TrainctlError):
 
 class _SizeError(Exception):
     """The cluster will not give the mover what it asks for."""
+
+
+class _HostError(Exception):
+    """The mover's pod was given to a host that does not take it up."""
 
 
 class Mover:
@@ -73,11 +84,7 @@ class Mover:
 
     def __enter__(self) -> Mover:
         try:
-            try:
-                self._start(self._template, may_shrink=True)
-            except _SizeError:
-                self.__exit__()
-                self._start(unsized(self._template), may_shrink=False)
+            self._start_somewhere()
         except BaseException:
             self.__exit__()
             raise
@@ -147,11 +154,23 @@ class Mover:
             self._channel.close()
             self._channel = None
 
-    def _start(self, template: Json, *, may_shrink: bool) -> None:
+    def _start_somewhere(self) -> None:
+        """Pods are sent to a dead host for a while, and its death may be why this one is needed."""
+        template, may_shrink, moves = self._template, True, _TRIES
+        while True:
+            try:
+                return self._start(template, may_shrink=may_shrink, may_move=moves > 0)
+            except _SizeError:
+                template, may_shrink = unsized(template), False
+            except _HostError as error:
+                template, moves = away_from(template, str(error)), moves - 1
+            self.__exit__()
+
+    def _start(self, template: Json, *, may_shrink: bool, may_move: bool) -> None:
         self._name = f"trainctl-mover-{os.urandom(5).hex()}"
         made = self._api.create(JOB, mover_job(template, self._name))
         created, pause = epoch(made["metadata"]["creationTimestamp"]), 0.1
-        has_spoken = False
+        has_spoken, placed = False, None
         while True:
             items = self._api.items(POD, labelSelector=f"batch.kubernetes.io/job-name={self._name}")
             pod = Pod(items[0], 0, MOVER_CONTAINER) if items else None
@@ -165,11 +184,16 @@ class Mover:
                     "the option mover_image chooses one"
                 )
             waited = self._api.now() - created
+            is_taken_up = bool(pod and pod.statuses and not pod.deleted)
+            if pod and pod.host and not is_taken_up and may_move:
+                placed = waited if placed is None else placed
+                if waited > placed + _UNTAKEN_SECONDS:
+                    raise _HostError(pod.host)
             if waited > min(self._patience, _FIRST_LOOK_SECONDS):
                 wait, advice = self._wait(job, pod)
                 if may_shrink and _TOO_LARGE.search(wait.reason):
                     raise _SizeError
-                pulling = pod and pod.host and wait.stuck_since is None
+                pulling = is_taken_up and wait.stuck_since is None
                 is_hopeless = wait.kind == "image" and not self._awaits_registry
                 if is_hopeless or waited > (self._pull_seconds if pulling else self._patience):
                     raise MoverStartError(
