@@ -69,6 +69,11 @@ class Job:
         history = trainctl.RunFolder(status.output_dir, status.id).history
         events = trainctl.read_events(trainctl.SpoolFolder(history))
         last = [event for event in events if event["type"] == "attempt"][-1]
+        if status.spares and status.scheduler not in ("local", "slurm"):
+            # Which stand-in is best depends on which pods share a host, and how soon one returns.
+            members = [
+                own if own == first else ANY for own, first in zip(members, (2, 1), strict=True)
+            ]
         assert (last["members"], list(status.hosts)) == (members, last["hosts"])
         ticks = (self.shared / "ticks").read_text().split()
         assert ticks == sorted(ticks), "two attempts overlapped"
@@ -107,7 +112,7 @@ def kill_a_spare_first(job):
     assert any("a node that had no rank" in line for line in follower.stderr)
     job.fail(0, 1, ECC)
     job.await_attempt(1)
-    job.finish(("exit", 1), members=[2, ANY])  # Node 0, or on Kubernetes a replacement.
+    job.finish(("exit", 1), members=[2, 0])
 
 
 def ecc_error(job):
