@@ -8,10 +8,12 @@ if TYPE_CHECKING:
     from trainctl.agent.protocol.verdicts import Outcome
     from trainctl.amd import amd_gpus
     from trainctl.api import (
+        Hold,
         LogLine,
         Recipe,
         Run,
         find_run,
+        hold,
         list_runs,
         load_recipe,
         plan,
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
         Ref,
         Request,
         Scheduler,
+        Streams,
     )
     from trainctl.snapshot import Blob
     from trainctl.templating import render_template
@@ -57,6 +60,7 @@ __all__ = [
     "Failure",
     "Finding",
     "GpuVendor",
+    "Hold",
     "Job",
     "Label",
     "LocalPath",
@@ -87,12 +91,14 @@ __all__ = [
     "SpoolReader",
     "Status",
     "Step",
+    "Streams",
     "TrainctlError",
     "UnreachableError",
     "UsageError",
     "Wrapper",
     "amd_gpus",
     "find_run",
+    "hold",
     "hookimpl",
     "list_runs",
     "load_recipe",

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import logging
 from collections.abc import Mapping
 from typing import Any
 
+from trainctl.actions.run import Hold, Run, handle, unshown, warn
 from trainctl.config import Recipe, load_recipe
 from trainctl.model.plan import Plan
 from trainctl.planning import plan
@@ -14,22 +14,21 @@ from trainctl.registry import Registry
 from trainctl.runs.catalog import Catalog, Place
 from trainctl.runs.launch import launch
 from trainctl.runs.log_lines import LogLine
-from trainctl.runs.run import Run
 from trainctl.scheduler import Progress
 
 __all__ = [
+    "Hold",
     "LogLine",
     "Recipe",
     "Run",
     "find_run",
+    "hold",
     "list_runs",
     "load_recipe",
     "plan",
     "render",
     "submit",
 ]
-
-_warn = logging.getLogger("trainctl").warning
 
 
 def render(plan: Plan, *, registry: Registry | None = None) -> str:
@@ -48,8 +47,36 @@ def submit(
 
     With `exclusive`, refuse while another run that uses the plan's output folder is live.
     """
-    catalog = Catalog(warn=_warn, registry=registry)
-    return Run(launch(plan, catalog, progress or (lambda *_: None), exclusive=exclusive))
+    catalog = Catalog(warn=warn, registry=registry)
+    return Run(launch(plan, catalog, progress or unshown, exclusive=exclusive), catalog)
+
+
+def hold(
+    recipe: Recipe,
+    duration: float,
+    *,
+    idle: float = 1800,
+    backend: str | None = None,
+    target: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    set: Mapping[str, Any] | None = None,
+    registry: Registry | None = None,
+) -> Hold:
+    """Get the recipe's nodes for so many seconds, and wait until its `setup` has run on them.
+
+    A step that fails only warns, as the nodes may have been long in coming.
+    """
+    from trainctl.actions import holding
+    from trainctl.planning.resolve.written import Written
+
+    catalog = Catalog(warn=warn, registry=registry)
+    written = Written(recipe, backend, target, options or {}, set or {})
+    held = holding.submit_hold(written, catalog, unshown, duration, idle)
+    for _ in holding.await_nodes(held):
+        pass
+    if failure := holding.prepare(held, written, catalog, unshown).wait().failure:
+        warn(f"{failure.message}; hold {held.info.id} keeps its nodes")
+    return Hold(held, catalog)
 
 
 def find_run(
@@ -60,12 +87,13 @@ def find_run(
     options: Mapping[str, Any] | None = None,
     registry: Registry | None = None,
 ) -> Run:
-    """The run with this id or unique prefix; by default the newest.
+    """The run with this id, unique prefix or name; by default the newest.
 
     With a backend or target, the cluster is asked for runs of which this machine has no record.
     """
     place = Place(backend=backend, target=target, options=options)
-    return Run(Catalog(place, warn=_warn, registry=registry).find(run_id))
+    catalog = Catalog(place, warn=warn, registry=registry)
+    return handle(catalog.find(run_id), catalog)
 
 
 def list_runs(
@@ -78,5 +106,5 @@ def list_runs(
 ) -> list[Run]:
     """The newest runs first; with a backend or target, those there, whoever started them."""
     place = Place(backend=backend, target=target, options=options)
-    runs = Catalog(place, warn=_warn, registry=registry).newest_first()
-    return [Run(run) for run in itertools.islice(runs, limit)]
+    catalog = Catalog(place, warn=warn, registry=registry)
+    return [handle(run, catalog) for run in itertools.islice(catalog.newest_first(), limit)]

@@ -5,6 +5,7 @@ docs/plugins.md gives the agent's command line and exit codes.
 
 from __future__ import annotations
 
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -25,6 +26,9 @@ Ref = Mapping[str, Any]
 
 Progress = Callable[[str, int, int], None]
 """Called with what is being sent, the bytes done and the bytes in all."""
+
+Streams = tuple[int, int, int]
+"""The descriptors of a command's input, output and errors. They stay the caller's to close."""
 
 AGENT_PYTHON_FLAGS = ("-I", "-S", "-X", "utf8")
 
@@ -153,6 +157,26 @@ class Scheduler(ABC):
     def exec(self, ref: Ref, node: int, command: Sequence[str], *, tty: bool) -> int:
         """Run a command on a node, on this process's standard streams; give its exit code."""
         raise UsageError(f"the {self.name} scheduler does not support exec")
+
+    def exec_on(self, ref: Ref, node: int, command: Sequence[str], streams: Streams) -> int:
+        """Like `exec`, on other streams and from any thread. By default a new process calls it."""
+        import json
+        import subprocess
+
+        if type(self).exec is Scheduler.exec:
+            return self.exec(ref, node, command, tty=False)
+        words = [sys.executable, "-m", "trainctl.runs.plain_exec", self.name, json.dumps(dict(ref))]
+        stdin, stdout, stderr = streams
+        return subprocess.call(
+            [*words, str(node), *command], stdin=stdin, stdout=stdout, stderr=stderr
+        )
+
+    def python_at_output(self, ref: Ref, output_dir: str, program: str, streams: Streams) -> int:
+        """Run `python3 -c PROGRAM FOLDER` where the output folder is, even after the job's end.
+
+        `output_dir` is that folder as the nodes see it. A login may print lines of its own first.
+        """
+        raise UsageError(f"the {self.name} scheduler cannot reach the files of a run that is over")
 
     def can_avoid(self, plan: Plan) -> bool:
         """Whether it keeps to `plan.avoid_nodes`, and enough other hosts remain."""

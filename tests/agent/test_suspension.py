@@ -10,7 +10,7 @@ from trainctl.agent.protocol.events import AttemptStart, Event, Restart
 from trainctl.agent.protocol.failures import SUSPENDED, lost
 from trainctl.agent.protocol.stops import StopWord, stopped
 from trainctl.agent.protocol.verdicts import verdict_on
-from trainctl.testing.conformance import FOREVER, READY
+from trainctl.testing.scripts import FOREVER, READY
 
 TERM, LOSS = stopped(StopWord.PREEMPTED, 1, 15), lost(1, "gone")
 WHOLE = (0, AttemptStart(("a", "b"), coordinator_host="a"))

@@ -6,7 +6,7 @@ import pytest
 
 from bake.images import IMAGE
 from slurm.harness import SlurmHarness
-from trainctl.testing.conformance import printed
+from trainctl.testing.scripts import printed
 
 pytestmark = pytest.mark.cluster
 

@@ -30,6 +30,7 @@ CAUSES = {
     "pyhton: command not found": "core.missing_program",
     "check.fabric: found 0 of 4 rdma devices": "core.fabric",
     "RuntimeError: unable to write to file </torch_12_34_0>: No space left on device": "core.shm",
+    "bdb.BdbQuit": "core.breakpoint",
     "MemoryError": "core.host_memory",
     "numpy._core._exceptions._ArrayMemoryError: Unable to allocate 74.5 GiB": "core.host_memory",
     "DefaultCPUAllocator: can't allocate memory: you tried to allocate 4000": "core.host_memory",

@@ -1,73 +1,11 @@
 """Commands on a real pseudo-terminal."""
 
-import contextlib
-import fcntl
-import os
 import re
-import signal
-import struct
-import termios
-
-import pytest
 
 import trainctl
+from cli.terminals import COLUMNS
 from trainctl.runs.records import Record, Records
 from trainctl.runs.result import status_for
-
-COLUMNS = 40
-
-
-def take_the_terminal():
-    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # ignored if the tests run in the background
-
-
-class Terminal:
-    def __init__(self, sandbox, *args):
-        self.master, slave = os.openpty()
-        fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("4H", 24, COLUMNS, 0, 0))
-        self.client = sandbox.start(
-            *args,
-            stdin=slave,
-            stdout=slave,
-            stderr=slave,
-            env={**sandbox.env, "TERM": "xterm"},
-            start_new_session=True,
-            preexec_fn=take_the_terminal,
-        )
-        os.close(slave)
-        self.text = ""
-
-    def expect(self, pattern):
-        while not re.search(pattern, self.text):
-            self.text += os.read(self.master, 65536).decode()
-
-    def type(self, keys):
-        os.write(self.master, keys)
-
-    def finish(self):
-        with contextlib.suppress(OSError):  # Linux's way to say that the other side has closed
-            while data := os.read(self.master, 65536):
-                self.text += data.decode()
-        return self.client.wait()
-
-    def screen(self):
-        """The lines as they are left after each was erased and drawn again."""
-        lines = (line.split("\r\x1b[K")[-1] for line in self.text.split("\r\n"))
-        return [re.sub(r"\x1b\[\d+m", "", line) for line in lines]
-
-
-@pytest.fixture
-def terminal(sandbox):
-    opened = []
-
-    def start(*args):
-        opened.append(Terminal(sandbox, *args))
-        return opened[-1]
-
-    yield start
-    for each in opened:
-        os.close(each.master)
 
 
 def test_a_live_line_counts_the_phase_and_leaves_no_trace(sandbox, terminal):

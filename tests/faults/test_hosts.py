@@ -10,7 +10,7 @@ import pytest
 import trainctl
 from faults.harnesses import SCHEDULERS
 from trainctl.testing import eventually
-from trainctl.testing.conformance import assert_nothing_left
+from trainctl.testing.scripts import assert_nothing_left
 
 TINY_GPT = Path(__file__).resolve().parents[2] / "examples" / "tiny-gpt"
 ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered"

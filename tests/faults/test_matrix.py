@@ -20,7 +20,7 @@ import pytest
 import trainctl
 from faults.harnesses import SCHEDULERS
 from trainctl.testing import eventually
-from trainctl.testing.conformance import assert_nothing_left
+from trainctl.testing.scripts import assert_nothing_left
 
 SEED = os.environ.get("FAULT_SEED", "1")
 TINY_GPT = Path(__file__).resolve().parents[2] / "examples" / "tiny-gpt"

@@ -11,7 +11,7 @@ from gke.facts import EXAMPLES
 from gke.rendering import Pod, planned
 from k8s.harness import KubernetesHarness
 from trainctl.testing import eventually
-from trainctl.testing.conformance import printed
+from trainctl.testing.scripts import printed
 
 ACCELERATOR, TOPOLOGY = (f"cloud.google.com/gke-tpu-{name}" for name in ("accelerator", "topology"))
 

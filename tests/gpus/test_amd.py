@@ -11,7 +11,7 @@ from gpus.amd_node import make_node
 from k8s.rendering import planned
 from planning.kit import plugin
 from trainctl import Devices, GpuVendor, Machine, amd_gpus
-from trainctl.testing.conformance import printed
+from trainctl.testing.scripts import printed
 
 AMD = {"gpu_vendor": "amd"}
 FILTERS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")

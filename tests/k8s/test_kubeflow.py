@@ -12,7 +12,7 @@ from k8s.harness import TARGET
 from lab.k8s_fixtures import KubectlError
 from trainctl.registry import Registry
 from trainctl.testing import eventually
-from trainctl.testing.conformance import assert_nothing_left, printed
+from trainctl.testing.scripts import assert_nothing_left, printed
 from trainctl_k8s import RestartOnFailure
 
 pytestmark = pytest.mark.cluster

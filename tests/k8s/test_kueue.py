@@ -9,7 +9,7 @@ import pytest
 import trainctl
 from k8s.harness import TARGET, await_reason
 from trainctl.testing import eventually
-from trainctl.testing.conformance import READY
+from trainctl.testing.scripts import READY
 
 pytestmark = pytest.mark.cluster
 

@@ -17,7 +17,7 @@ import yaml
 import trainctl
 from k8s.harness import TARGET
 from trainctl.testing import eventually
-from trainctl.testing.conformance import AWAIT_GO, FOREVER, READY, assert_nothing_left, printed
+from trainctl.testing.scripts import AWAIT_GO, FOREVER, READY, assert_nothing_left, printed
 
 pytestmark = pytest.mark.cluster
 

@@ -8,7 +8,7 @@ import pytest
 
 from k8s.harness import TARGET, await_reason
 from trainctl.testing import eventually
-from trainctl.testing.conformance import FOREVER, READY
+from trainctl.testing.scripts import FOREVER, READY
 
 pytestmark = pytest.mark.cluster
 

@@ -9,7 +9,7 @@ import pytest
 
 from agent.scripts import AWAIT_GO, FIRST_ATTEMPT_WAITS, UP
 from trainctl.testing import eventually
-from trainctl.testing.conformance import assert_nothing_left
+from trainctl.testing.scripts import assert_nothing_left
 
 
 def parent(pid):

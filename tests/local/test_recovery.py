@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from trainctl.testing.conformance import FOREVER, printed
+from trainctl.testing.scripts import FOREVER, printed
 
 ALL_STARTED = 'touch "$SHARED/up$TRAINCTL_ATTEMPT-$RANK"; until [ "$(ls "$SHARED" | grep -c "^up$TRAINCTL_ATTEMPT-")" = "$WORLD_SIZE" ]; do sleep 0.05; done'  # noqa: E501
 

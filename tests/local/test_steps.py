@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from trainctl.testing.conformance import printed
+from trainctl.testing.scripts import printed
 
 
 def test_exports_carry_over_but_cd_does_not_and_the_users_env_wins(sandbox):

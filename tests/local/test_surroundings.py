@@ -8,7 +8,7 @@ import pytest
 
 from agent.scripts import AWAIT_GO, UP
 from trainctl.testing import eventually
-from trainctl.testing.conformance import printed
+from trainctl.testing.scripts import printed
 
 
 def test_a_helper_that_outlives_the_program_is_named(harness):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from trainctl.testing.conformance import READY, printed
+from trainctl.testing.scripts import READY, printed
 
 SHOW_ENV = "import json, os; print(json.dumps(dict(os.environ)))"
 PYTHON = [sys.executable, "-S"]

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from agent.scripts import AWAIT_GO, UP
-from trainctl.testing.conformance import printed
+from trainctl.testing.scripts import printed
 
 STORES = f"""
 if [ -e "$SHARED/up0-$RANK" ]; then exec cat "$(cat runs/a/index)"; fi

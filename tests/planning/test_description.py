@@ -39,7 +39,13 @@ def test_a_run_says_who_submitted_what(planner, monkeypatch):
     assert RunInfo.from_json(stored.pop("info")) == info
     assert stored.pop("recipe")["run"] == ["t", {"expand": "${RANK}"}]
     assert stored.pop("options")["queue"] == "q"
+    assert stored.pop("written")["args"] == ["--lr", "0.1"]
+    assert stored.pop("agent") == plan.agent.digest
+    assert stored.pop("snapshots_dir").endswith("/cache/code")
     assert stored == {
+        "debug": False,
+        "mounts": {},
+        "plugins": ["core", "paper", "p"],
         "format": 1,
         "version": metadata.version("trainctl"),
         "args": ["--lr", "0.1"],
@@ -138,3 +144,11 @@ def test_a_secret_too_short_to_be_refused_is_still_not_described(planner, monkey
     monkeypatch.setenv("KEY", value)
     plan = planner("run: t\nsecrets: [KEY]", args=["--password", "hunt3r2"])
     assert "hunt3r2" not in json.dumps(plan.description)
+
+
+def test_no_token_of_a_git_source_is_described_even_where_another_source_is_used(planner):
+    url = "https://host.invalid/r.git?private_token=hunter22"
+    for keys in ({}, {"code.git": url}, {"code.overlay": [{"git": url}]}):
+        plan = planner(f"run: t\ncode: {{git: '{url}', ref: main}}", set=keys, offline=True)
+        assert "host.invalid/r.git" in json.dumps(plan.description)
+        assert "hunter22" not in json.dumps(plan.description)

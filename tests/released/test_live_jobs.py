@@ -7,7 +7,7 @@ import pytest
 
 from faults.harnesses import SCHEDULERS, harness_on
 from trainctl.testing import eventually
-from trainctl.testing.conformance import READY, assert_nothing_left
+from trainctl.testing.scripts import READY, assert_nothing_left
 
 EVERYWHERE = [
     pytest.param(name, marks=[pytest.mark.cluster] * (name != "local")) for name in SCHEDULERS

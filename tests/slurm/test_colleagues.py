@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from trainctl.testing import eventually
-from trainctl.testing.conformance import FOREVER, READY
 from trainctl.testing.harness import TARGET
+from trainctl.testing.scripts import FOREVER, READY
 
 pytestmark = pytest.mark.cluster
 
@@ -94,3 +94,20 @@ def test_a_failed_run_names_its_host_and_can_be_resumed(harness, colleague):
     # Only root can submit to the lab, so this colleague has another name and the same uid.
     harness.sandbox.env.update(USER="bob", TRAINCTL_HOME=str(harness.sandbox.root / "bob"))
     assert "kept" in harness.run("--resume", run_id, code=0).stdout
+
+
+def test_a_run_is_copied_from_compared_and_repeated_without_its_code(harness, colleague, storage):
+    box, runs = harness.sandbox, []
+    box.recipe(run=["bash", "job.sh"])
+    for version in ("v1", "v2"):
+        box.write("job.sh", f'echo {version} "$@" | tee "$TRAINCTL_OUTPUT_DIR/model"\n')
+        harness.run("--", "a b", code=0)
+        runs.append(box.status()["id"])
+    for path in box.project.iterdir():
+        path.unlink()
+    colleague("cp", f"{runs[0]}:model", "theirs")
+    assert (box.project / "theirs").read_text() == "v1 a b\n"
+    assert "+echo v2" in colleague("diff", *runs).stdout
+    box.env.update(USER="bob", TRAINCTL_HOME=str(box.root / "bob again"))
+    assert "[rank 0] v1 a b" in box.cli("rerun", "-t", TARGET, runs[0], code=0).stdout
+    assert box.status()["output_dir"].startswith(f"{storage}/bob/")

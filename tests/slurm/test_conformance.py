@@ -16,7 +16,7 @@ class TestSlurm(Conformance):
 
     @pytest.fixture
     def harness(self, harness, request):
-        turn = list(vars(Conformance)).index(request.node.originalname)
+        turn = dir(Conformance).index(request.node.originalname)
         harness.as_user(SHELLS[turn % len(SHELLS)])
         return harness
 

@@ -3,7 +3,7 @@
 import pytest
 
 from slurm.images import build_image
-from trainctl.testing.conformance import AWAIT_GO, FOREVER, READY, assert_nothing_left, printed
+from trainctl.testing.scripts import AWAIT_GO, FOREVER, READY, assert_nothing_left, printed
 
 pytestmark = pytest.mark.cluster
 

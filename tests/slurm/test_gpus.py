@@ -4,8 +4,8 @@ import pytest
 
 from gpus.amd_node import make_node
 from slurm.images import build_image
-from trainctl.testing.conformance import printed
 from trainctl.testing.harness import TARGET
+from trainctl.testing.scripts import printed
 
 pytestmark = pytest.mark.cluster
 

@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from trainctl.testing import eventually
-from trainctl.testing.conformance import AWAIT_GO, FOREVER, READY, assert_nothing_left, printed
 from trainctl.testing.harness import TARGET
+from trainctl.testing.scripts import AWAIT_GO, FOREVER, READY, assert_nothing_left, printed
 
 pytestmark = pytest.mark.cluster
 

@@ -3,7 +3,7 @@
 import pytest
 
 from trainctl.testing import eventually
-from trainctl.testing.conformance import FOREVER, READY, assert_nothing_left, printed
+from trainctl.testing.scripts import FOREVER, READY, assert_nothing_left, printed
 
 pytestmark = pytest.mark.cluster
 

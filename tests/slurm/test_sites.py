@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from kit.places import ROOT, missing
-from trainctl.testing.conformance import AWAIT_GO, READY, Conformance, printed
+from trainctl.testing import Conformance
 from trainctl.testing.harness import TARGET
+from trainctl.testing.scripts import AWAIT_GO, READY, printed
 
 pytestmark = pytest.mark.cluster
 

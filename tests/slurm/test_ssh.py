@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from trainctl.testing.conformance import AWAIT_GO, FOREVER, READY, assert_nothing_left, printed
 from trainctl.testing.harness import TARGET
+from trainctl.testing.scripts import AWAIT_GO, FOREVER, READY, assert_nothing_left, printed
 
 pytestmark = pytest.mark.cluster
 

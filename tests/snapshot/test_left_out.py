@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from kit.places import missing
-from trainctl.testing.conformance import printed
+from trainctl.testing.scripts import printed
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 from faults.harnesses import SCHEDULERS, harness_on
 from trainctl.testing import eventually
-from trainctl.testing.conformance import assert_nothing_left
+from trainctl.testing.scripts import assert_nothing_left
 
 PROGRAM = """\
 import os, sys, time

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from trainctl.testing import eventually
-from trainctl.testing.conformance import FOREVER, READY, printed
+from trainctl.testing.scripts import FOREVER, READY, printed
 
 slow = pytest.mark.examples
 

@@ -6,6 +6,8 @@ import argparse
 import os
 from typing import Sequence
 
+_OPTIONAL_PATHS = "spool verdict-file outcome-file ref index suspended blamed-file"
+
 
 class RunArguments(argparse.Namespace):
     """The flags of `run`."""
@@ -30,38 +32,39 @@ class RunArguments(argparse.Namespace):
     mirror: bool
     rejoin: bool
     loopback: bool
+    # Those of `guest`, which only a hold's members start.
+    keeper: int
+    scratch: str
+    frozen_after: float
+    sealed: str | None = None
 
 
 def parse(argv: Sequence[str]) -> tuple[RunArguments, Sequence[str]]:
     """The flags, and the words after `--`. `command` is the subcommand's name."""
     parser = argparse.ArgumentParser(prog="trainctl-agent")
     commands = parser.add_subparsers(dest="command", required=True)
-    run, enter, launch = (commands.add_parser(name) for name in ("run", "exec", "launch"))
+    run, guest, enter, launch = map(commands.add_parser, ("run", "guest", "exec", "launch"))
     for command, paths in (
         (run, "plan blobs secrets work"),
+        (guest, "blobs secrets work scratch"),
         (enter, "work"),
         (launch, "plan scratch"),
     ):
         command.add_argument("--node", type=int, required=True)
         for name in paths.split():
             command.add_argument(f"--{name}", type=os.path.abspath, required=True)
-    run.add_argument("--leader", required=True)
-    run.add_argument("--host", default="")
-    run.add_argument("--requeue", type=lambda text: int(text or 0), default=0)
-    run.add_argument("--slices", type=int, default=1)
-    run.add_argument("--stop-file", action="append", default=[])
-    for flag in (
-        "--spool",
-        "--verdict-file",
-        "--outcome-file",
-        "--ref",
-        "--index",
-        "--suspended",
-        "--blamed-file",
-    ):
-        run.add_argument(flag, type=os.path.abspath)
-    for flag in ("--mirror", "--rejoin", "--loopback"):
-        run.add_argument(flag, action="store_true")
+    for command in (run, guest):
+        command.add_argument("--leader", required=True)
+        command.add_argument("--host", default="")
+        command.add_argument("--requeue", type=lambda text: int(text or 0), default=0)
+        command.add_argument("--slices", type=int, default=1)
+        command.add_argument("--stop-file", action="append", default=[])
+        for name in _OPTIONAL_PATHS.split():
+            command.add_argument(f"--{name}", type=os.path.abspath)
+        for flag in ("--mirror", "--rejoin", "--loopback"):
+            command.add_argument(flag, action="store_true")
+    guest.add_argument("--keeper", type=int, required=True)
+    guest.add_argument("--frozen-after", type=float, required=True)
     enter.add_argument("--run", required=True)
     launch.add_argument("--leader", required=True)
     launch.add_argument("--port", type=int, required=True)

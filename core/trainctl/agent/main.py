@@ -7,7 +7,7 @@ import os
 import resource
 import sys
 import time
-from typing import Sequence
+from typing import TYPE_CHECKING, Sequence
 
 from . import threads
 from .arguments import RunArguments, parse
@@ -18,8 +18,11 @@ from .process.guardian import Guardian, block_stop_signals, guard
 from .protocol import failures
 from .protocol.events import Event
 from .protocol.plan import Plan, parse_plan, read_plan_text
-from .protocol.requests import ASK
+from .protocol.requests import DEBUG, IN, SERVE
 from .protocol.verdicts import SIGNALLED_EXITS, Verdict, verdict_on
+
+if TYPE_CHECKING:
+    from .holds.tenant import Tenant
 
 _VERDICT_FILE = 4000
 """Kubernetes keeps 4 KiB of a termination message."""
@@ -39,37 +42,66 @@ def main(argv: Sequence[str]) -> int:
     try:
         block_stop_signals()
         _raise_limits()
+        if args.command == "guest":
+            return _be_guest(args)
         plan_text = read_plan_text(args.plan)
         plan = parse_plan(plan_text)
         scratch_name = f"scratch-{os.urandom(6).hex()}"
         guardian = guard(plan.lease if args.node else plan.node_timeout, scratch_name)
-        guardian.exit(_run(args, plan, plan_text, guardian, scratch_name))
+        # A folder for each start, as an earlier one may have left files that are the user's.
+        folder = f"{int(time.time() * 1000)}-{args.node}"
+        args.scratch = os.path.join(os.path.realpath(args.work), folder, scratch_name)
+        guardian.exit(_run(args, plan, plan_text, guardian))
     except OSError as error:
         print(f"trainctl: the agent of node {args.node} cannot start: {error}", file=sys.stderr)
         return failures.CANNOT_RUN
 
 
+def _be_guest(args: RunArguments) -> int:
+    os.set_inheritable(args.keeper, False)
+    guardian = guard(args.frozen_after, os.path.basename(args.scratch))
+    from . import member  # noqa: F401 (It is imported while there is time.)
+    from .holds.tenant import Tenant
+
+    tenant, code = Tenant(args, guardian), failures.CANNOT_RUN
+    if tenant.await_run():
+        plan_text = read_plan_text(args.plan)
+        code = _run(args, parse_plan(plan_text), plan_text, guardian, tenant)
+        tenant.bequeath()
+    guardian.exit(code)
+
+
 def _exec(args: RunArguments, command: Sequence[str]) -> int:
-    from .files.exec_context import context_path, enter, load_context
+    from .files.exec_context import context_path, enter, guests_work, load_context
 
-    context = load_context(context_path(args.work, args.run, args.node))
-    if not context:
+    work, run_id = args.work, args.run
+    if len(command) > 1 and command[0] == IN:
+        work, run_id, command = guests_work(work), command[1], command[2:]
+    if not (context := load_context(context_path(work, run_id, args.node))):
         return failures.CANNOT_RUN
-    if len(command) == 2 and command[0] == ASK:
-        from .control.asking import ask
+    if list(command) == [SERVE]:
+        from .visits.session import Session
 
-        return ask(context.port, context.token, command[1])
+        return Session(context).serve()
+    if len(command) == 2 and command[0] == DEBUG:
+        from .visits.debugger import attach
+
+        return attach(context.where.scratch, command[1])
     return enter(context, command)
 
 
 def _run(
-    args: RunArguments, plan: Plan, plan_text: bytes, guardian: Guardian, scratch_name: str
+    args: RunArguments,
+    plan: Plan,
+    plan_text: bytes,
+    guardian: Guardian,
+    tenant: Tenant | None = None,
 ) -> int:
     from .member import Life
 
     with contextlib.suppress(OSError), open("/proc/self/comm", "w") as file:
         file.write(f"tc{args.node}-{plan.run_id}")  # what `top` shows
-    secrets = read_secrets(args.secrets, plan.secrets)
+    secrets = read_secrets(args.secrets, plan.secrets, args.sealed)
     if not secrets.get(TOKEN):
         raise OSError(f"{args.secrets} holds no {TOKEN}")
     mirror = Mirror() if args.mirror else None
@@ -80,11 +112,9 @@ def _run(
         args.spool or os.path.join(args.work, "spool"), args.node, Masker(secrets), mirror
     )
     spool.attempt = spool.requeues = args.requeue
-    # A folder for each start, as an earlier one may have left files that are the user's.
-    folder = os.path.join(args.work, f"{int(time.time() * 1000)}-{args.node}")
-    scratch, life = os.path.join(folder, scratch_name), None
+    life = None
     try:
-        life = Life(args, plan, plan_text, secrets, spool, guardian, scratch)
+        life = Life(args, plan, plan_text, secrets, spool, guardian, tenant)
         verdict = life.live()
     except Exception as error:
         life, verdict = None, _crash_verdict(args, spool, error)
@@ -130,6 +160,8 @@ def _cut_to_fit(event: Event) -> bytes:
         failure = verdict.failure
         if verdict.members and len(verdict.members) > 64:
             verdict = verdict._replace(members=None)
+        elif len(verdict.code) > 4:
+            verdict = verdict._replace(code=verdict.code[1:])
         elif len(verdict.failures) > 2 or (verdict.failures and not (failure and failure.evidence)):
             verdict = verdict._replace(failures=verdict.failures[1:])
         elif failure and failure.evidence:

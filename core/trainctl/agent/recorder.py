@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
+from typing import Callable
 
 from .control.coordinator import Coordinator
 from .files.node_files import NodeFiles
 from .logs.spool import Spool
 from .protocol.control import NO_PROGRESS, Directive
-from .protocol.events import AttemptStart, Body, Restart
+from .protocol.events import AttemptStart, Body, Restart, Updated
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 2.0, 60.0
 
@@ -16,7 +17,12 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 2.0, 60.0
 class Recorder:
     """The writer of the events that are about the run, and not about one node."""
 
-    def __init__(self, coordinator: Coordinator, spool: Spool, files: NodeFiles) -> None:
+    def __init__(
+        self, coordinator: Coordinator, spool: Spool, files: NodeFiles, describe: Callable[[], None]
+    ) -> None:
+        """`describe` stores the description of the Plan that the member has at the time."""
+        self._describe = describe
+        self._on_trial: str | None = None
         self._coordinator = coordinator
         self._spool = spool
         self._files = files
@@ -29,6 +35,7 @@ class Recorder:
         for text in self._coordinator.notes[self._notes_told :]:
             self._notes_told += 1
             self._spool.note(text)
+        self._keep_update()
         if not directive.assignment or directive.verdict:
             return
         latest, attempt = self._coordinator.latest, directive.assignment.attempt
@@ -46,6 +53,25 @@ class Recorder:
             self._spool.event(progress)
             # Ever more rarely, or a run of weeks would leave a great many.
             self._due = now + min(max((now - self._began) / 20, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+
+    def _keep_update(self) -> None:
+        updates = self._coordinator.updates
+        digest, trial = self._on_trial, updates.trial
+        self._on_trial = trial.plan if trial else None
+        if not digest or digest == self._on_trial or digest in updates.withdrawn:
+            return
+        event = self._spool.event(Updated(digest))
+
+        def store() -> None:
+            is_stored = False
+            try:
+                self._files.history.add(event)
+                is_stored = True
+                self._describe()
+            finally:
+                updates.stored[digest] = is_stored
+
+        self._files.storage.soon(store)
 
     def _keep(self, body: Body) -> None:
         event = self._spool.event(body)

@@ -14,6 +14,9 @@ if ! command -v tensorboard >/dev/null; then
   echo "monitor: tensorboard is not installed; add it to the image or to \\`setup\\`" >&2
   exit 1
 fi
+node=${TRAINCTL_ARTIFACTS_DIR##*/node}
+if [ "$node" = 0 ]; then node=; else node=" --node $node"; fi
+echo "to open TensorBoard, run \\`trainctl forward $TRAINCTL_RUN_ID $port$node\\`"
 exec tensorboard --logdir="$TRAINCTL_OUTPUT_DIR/$folder" --host=localhost --port="$port"
 """
 

@@ -44,6 +44,12 @@ RULES = (
         "starts its own workers needs `launcher: none`.",
     ),
     Rule(
+        name="core.breakpoint",
+        pattern=r"\bBdbQuit\b",
+        advice="The program stopped in a debugger, or was told to quit there. Under `trainctl run "
+        "--debug`, ranks wait at `breakpoint()` for `trainctl debug`.",
+    ),
+    Rule(
         name="core.open_files",
         pattern=r"Too many open files",
         advice="Raise the limit on open files, `ulimit -n`. On Slurm a job gets the limit of the "

@@ -16,7 +16,9 @@ from trainctl.errors import TrainctlError, unknown
 
 _SECTIONS = {
     "Start a job": ("init", "plan", "render", "doctor", "run"),
-    "Look after runs": ("ls", "status", "logs", "why", "stacks", "report", "exec", "cancel"),
+    "Edit and try again": ("hold", "update", "rerun", "diff"),
+    "Watch runs": ("ls", "status", "logs", "why", "report"),
+    "Reach into a run": ("cp", "forward", "exec", "debug", "stacks", "cancel"),
     "Other": ("bake", "clean", "plugins", "schema"),
 }
 _COMMANDS = [name for names in _SECTIONS.values() for name in names]

@@ -19,7 +19,7 @@ def command(
 ) -> None:
     """Stop a run, and wait for it to end.
 
-    RUN is an id or a unique prefix; by default the newest run.
+    RUN is an id, a prefix or a name; by default the newest run.
     """
     run = catalog.find(run_id)
     if run_id is None and run.records is None:

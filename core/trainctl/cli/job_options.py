@@ -18,6 +18,7 @@ from trainctl.errors import UsageError
 
 if TYPE_CHECKING:
     from trainctl.model.plan import Plan
+    from trainctl.planning.resolve.written import Written
     from trainctl.registry import Registry
 
 _ARGS = "trainctl.args"
@@ -51,15 +52,8 @@ class JobFlags(NamedTuple):
     set: Mapping[str, Node]
     args: tuple[str, ...]
 
-    def plan(
-        self,
-        *,
-        offline: bool = False,
-        output_dir: str | None = None,
-        needs_recipe: bool = True,
-        registry: Registry | None = None,
-    ) -> Plan:
-        from trainctl.planning import plan
+    def written(self, *, needs_recipe: bool = True) -> Written:
+        from trainctl.planning.resolve.written import Written
 
         args = self.args
         if self.recipe or find_recipe(Path.cwd()):
@@ -71,17 +65,15 @@ class JobFlags(NamedTuple):
             recipe = load_recipe()
         else:
             recipe = Recipe({"run": ["true"], "code": "none"}, origin="command line")
-        return plan(
-            recipe,
-            backend=self.backend,
-            target=self.target,
-            options=self.options,
-            set=self.set,
-            args=args,
-            output_dir=output_dir,
-            offline=offline,
-            registry=registry,
-        )
+        return Written(recipe, self.backend, self.target, self.options, self.set, args)
+
+    def plan(
+        self, *, offline: bool = False, needs_recipe: bool = True, registry: Registry | None = None
+    ) -> Plan:
+        from trainctl.planning import plan
+
+        given = self.written(needs_recipe=needs_recipe)._asdict()
+        return plan(**given, offline=offline, registry=registry)
 
 
 def words_after_dashes() -> tuple[str, ...]:
@@ -100,6 +92,9 @@ def pairs(flag: str, given: Iterable[str]) -> dict[str, Node]:
     return found
 
 
+set_flag = click.option(
+    "--set", "overrides", metavar="KEY.PATH=VALUE", multiple=True, help="Set a key of the recipe."
+)
 _FLAGS = (
     click.argument("recipe", required=False, type=click.Path()),
     click.option(
@@ -122,13 +117,7 @@ _FLAGS = (
     click.option(
         "--mount", "mounts", metavar="NAME=PATH", multiple=True, help="Bind a mount to a folder."
     ),
-    click.option(
-        "--set",
-        "overrides",
-        metavar="KEY.PATH=VALUE",
-        multiple=True,
-        help="Set a key of the recipe.",
-    ),
+    set_flag,
     click.option(
         "-o",
         "--option",

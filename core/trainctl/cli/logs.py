@@ -5,7 +5,7 @@ import json
 import attrs
 import click
 
-from trainctl.cli.narrator import Narrator, line_writer
+from trainctl.cli.narrator import Narrator
 from trainctl.cli.output import begin_json, say_result, write_all
 from trainctl.cli.run_options import run_argument
 from trainctl.runs.catalog import Catalog
@@ -19,6 +19,7 @@ _NUMBER = click.IntRange(min=0)
 @click.option("--rank", type=_NUMBER, metavar="N", multiple=True, help="Only this rank's lines.")
 @click.option("--node", type=_NUMBER, metavar="N", multiple=True, help="Only this node's lines.")
 @click.option("-n", "--tail", type=_NUMBER, metavar="N", help="Start with the last N lines.")
+@click.option("--attempt", type=int, metavar="N", help="Only this attempt's lines; the first is 1.")
 @click.option("--timestamps", is_flag=True, help="Put the time (UTC) in front of each line.")
 @run_argument
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON array of lines.")
@@ -29,24 +30,26 @@ def command(
     rank: tuple[int, ...],
     node: tuple[int, ...],
     tail: int | None,
+    attempt: int | None,
     timestamps: bool,
     as_json: bool,
 ) -> None:
     """Print a run's output.
 
-    RUN is an id or a unique prefix; by default the newest run. --rank and --node may be repeated.
+    RUN is an id, a prefix or a name; by default the newest run.
+    --rank and --node may be repeated.
     """
     run = catalog.find(run_id)
-    updates = run.updates(following=follow, ranks=rank, nodes=node, tail=tail)
+    updates = run.updates(following=follow, ranks=rank, nodes=node, tail=tail, attempt=attempt)
     array = _JsonArray(run.record.procs_per_node)
-    write = array.write if as_json else line_writer(1, timestamps=timestamps)
+    if as_json:
+        narrator = Narrator(run.info, array.write, narrate=follow, replay=not follow)
+    else:
+        narrator = Narrator.on(1, run.info, timestamps=timestamps, replay=not follow)
     try:
+        narrator.watch(updates)
         if follow:
-            Narrator(run.info, write).watch(updates)
             say_result(run.status())
-        else:
-            for update in updates:
-                write(update.lines)
     finally:
         if array.begun:
             write_all(1, b"\n]\n")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import select
 import sys
 import time
@@ -18,6 +19,8 @@ from trainctl.runs.wording import elapsed, place, printable, printable_lines
 
 _COLOURS = {"succeeded": "green", "failed": "red", "running": "cyan", "pending": "yellow"}
 _EVIDENCE_LINES_AFTER_A_RUN = 20
+_NOT_ONE_CELL = re.compile("[^ -~\u2580-\u259f]")
+"""All but ASCII, and the blocks of which progress bars are made."""
 
 
 class Styled(str):
@@ -95,7 +98,9 @@ def size(count: float) -> str:
 
 def headline(status: Status) -> Styled:
     verb = "" if status.state in ("succeeded", "failed") else "was " if status.done else "is "
-    text = printable(f"run {status.id} ({status.name}) {verb}") + coloured(status.state)
+    text = printable(
+        f"{'hold' if status.is_hold else 'run'} {status.id} ({status.name}) {verb}"
+    ) + coloured(status.state)
     if status.state == "failed":
         text += f" with exit code {status.exit_code}"
     if status.attempts > 1 and status.done:
@@ -107,7 +112,7 @@ def headline(status: Status) -> Styled:
     return Styled(f"{text}: {one_line(status.reason)}" if status.reason else text)
 
 
-def explanation(run_id: str, failure: Failure, *, brief: bool = False) -> str:
+def explanation(run_id: str | None, failure: Failure, *, brief: bool = False) -> str:
     """The first cause, where it arose, its evidence, and what to try."""
     lines = [f"  cause: {failure.message} [{failure.kind}]"]
     if where := place(failure):
@@ -119,7 +124,7 @@ def explanation(run_id: str, failure: Failure, *, brief: bool = False) -> str:
     lines += [f"    | {line}" for line in evidence]
     if failure.advice:
         lines.append(f"  try:   {failure.advice}")
-    if failure.node is not None:
+    if run_id and failure.node is not None:
         lines.append(f"  logs:  trainctl logs {run_id} --node {failure.node}")
     return printable_lines("\n".join(lines))
 
@@ -143,7 +148,8 @@ class LiveLine:
         self._shown = text
         # A line that wrapped could not be taken back.
         room = (os.get_terminal_size(2).columns or 80) - 1
-        fitted = one_line(text).encode("ascii", "replace")[:room]
+        cells = _NOT_ONE_CELL.sub("?", printable(re.sub(r"[\n\t]", " ", text)))
+        fitted = cells[:room].encode(sys.stderr.encoding, "replace")
         write_all(2, b"\r\x1b[K\x1b[2m" + fitted + b"\x1b[0m")
 
     def clear(self) -> None:

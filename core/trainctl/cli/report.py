@@ -36,7 +36,7 @@ def command(
 ) -> None:
     """Write one HTML page: goodput, timeline, loss, and the failure.
 
-    RUN is an id or a unique prefix; by default the newest run.
+    RUN is an id, a prefix or a name; by default the newest run.
     """
     if as_json and output == "-":
         raise UsageError("--json and `--output -` both want stdout; name a file")

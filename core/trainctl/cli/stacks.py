@@ -20,7 +20,7 @@ _PLACES_SHOWN = 8
 def command(run_id: str | None, catalog: Catalog, as_json: bool) -> None:
     """Show where a running job's ranks are, and which the others wait for.
 
-    RUN is an id or a unique prefix; by default the newest run.
+    RUN is an id, a prefix or a name; by default the newest run.
     """
     run = catalog.find(run_id)
     reply = run.ask(Request("stacks"))

@@ -16,7 +16,7 @@ from trainctl.runs.wording import attempt_name, cause, description
 def command(run_id: str | None, catalog: Catalog, as_json: bool) -> None:
     """Show a run's state.
 
-    RUN is an id or a unique prefix; by default the newest run.
+    RUN is an id, a prefix or a name; by default the newest run.
     """
     status = catalog.find(run_id).status()
     if as_json:

@@ -14,7 +14,7 @@ from trainctl.runs.wording import attempt_name, cause, description
 def command(run_id: str | None, catalog: Catalog, as_json: bool) -> None:
     """Explain why a run failed, or why it waits.
 
-    RUN is an id or a unique prefix; by default the newest run.
+    RUN is an id, a prefix or a name; by default the newest run.
     """
     status = catalog.find(run_id).status()  # runs/result.py decides what it says
     if as_json:

@@ -27,6 +27,7 @@ class Recipe:
         origin: str = "recipe",
     ) -> None:
         self.folder = Path(os.path.abspath(folder))
+        self.file: Path | None = None
         self.root = from_python(keys, origin, self.folder)
         self.root.entries()
 
@@ -57,5 +58,6 @@ def load_recipe(path: str | os.PathLike[str] | None = None) -> Recipe:
         )
     root = read_file(file)
     recipe = Recipe({}, root.folder)
+    recipe.file = file.absolute()
     recipe.root = root.holding(root.entries())
     return recipe

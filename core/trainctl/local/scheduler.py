@@ -35,6 +35,7 @@ from trainctl import (
     Site,
     SpoolFolder,
     SpoolReader,
+    Streams,
     TrainctlError,
     UnreachableError,
     read_events,
@@ -165,14 +166,19 @@ class LocalScheduler(Scheduler):
     def exec(self, ref: Ref, node: int, command: Sequence[str], *, tty: bool) -> int:
         import subprocess
 
-        place = ["--work", f"{ref['folder']}/node{node}", "--run", ref["id"], "--node", str(node)]
-        with subprocess.Popen([*ref["agent"], "exec", *place, "--", *command]) as process:
+        with subprocess.Popen(_entering(ref, node, command)) as process:
             while process.returncode is None:
                 try:
                     process.wait()
                 except KeyboardInterrupt:  # It is the command's to handle.
                     continue
         return process.returncode if process.returncode >= 0 else 128 - process.returncode
+
+    def exec_on(self, ref: Ref, node: int, command: Sequence[str], streams: Streams) -> int:
+        return _call(_entering(ref, node, command), streams)
+
+    def python_at_output(self, ref: Ref, output_dir: str, program: str, streams: Streams) -> int:
+        return _call([sys.executable, *AGENT_PYTHON_FLAGS, "-c", program, output_dir], streams)
 
     def doctor(self, plan: Plan) -> Iterable[Finding]:
         bash = shutil.which("bash")
@@ -194,6 +200,18 @@ class LocalScheduler(Scheduler):
             "ok" if writable else "error",
             f"{nearest} is {'' if writable else 'not '}writable",
         )
+
+
+def _entering(ref: Ref, node: int, command: Sequence[str]) -> list[str]:
+    place = ["--work", f"{ref['folder']}/node{node}", "--run", ref["id"], "--node", str(node)]
+    return [*ref["agent"], "exec", *place, "--", *command]
+
+
+def _call(words: Sequence[str], streams: Streams) -> int:
+    import subprocess
+
+    code = subprocess.call(words, stdin=streams[0], stdout=streams[1], stderr=streams[2])
+    return code if code >= 0 else 128 - code
 
 
 def _start_supervisor(folder: Path, given: tuple[Any, str], alive: int, log: BinaryIO) -> None:

@@ -10,7 +10,7 @@ import attrs
 
 from trainctl.model.items import EnvVar, Label, Mount, Piece, Rule, Step, Wrapper
 from trainctl.model.job import Expand, Job
-from trainctl.model.machine import Machine, Options
+from trainctl.model.machine import LOCAL, Machine, Options
 from trainctl.model.status import RunInfo
 
 if TYPE_CHECKING:
@@ -76,6 +76,11 @@ def cache_folder(ctx: Context, kind: str) -> str | None:
     return cache if kind == "steps" else posixpath.join(cache, kind)
 
 
+def snapshots_folder(ctx: Context) -> str | None:
+    """Where a run keeps its code for colleagues. Those of a local run cannot find it anyway."""
+    return None if ctx.family == LOCAL else cache_folder(ctx, "code")
+
+
 class Submitted(TypedDict):
     """Who asked for a run and for what, as JSON with secrets' values and URLs' logins masked."""
 
@@ -86,6 +91,8 @@ class Submitted(TypedDict):
     recipe: dict[str, Any]
     args: list[str]
     options: dict[str, Any]
+    written: dict[str, Any]
+    """The recipe and the flags as they were given, from which the run can be planned again."""
 
 
 @attrs.frozen(kw_only=True)
@@ -115,6 +122,11 @@ class Plan(Context):
     """The hosts to keep off: the option's, or else those that were lately blamed."""
     offline: bool = False
     """It may hold placeholders, so it can be read but not submitted."""
+    debug: bool = False
+    """Workers wait at `breakpoint()`."""
+    hold: str | None = None
+    idle: float | None = None
+    """Only a hold has it: for how long the nodes are kept while nothing runs."""
 
     @property
     def blobs(self) -> tuple[Blob, ...]:
@@ -140,6 +152,7 @@ class Plan(Context):
             commit=self.code.commit if self.code else None,
             dirty=self.code.dirty if self.code else None,
             spares=self.job.spares,
+            hold=self.hold,
         )
 
     @property
@@ -157,6 +170,12 @@ class Plan(Context):
             "procs_per_node": self.procs_per_node,
             "launcher": self.job.launcher,
             "output_lasts": self.output_lasts,
+            "written": submitted["written"],
+            "mounts": {m.name: [m.path or m.claim or m.bucket, m.location] for m in self.mounts},
+            "plugins": list(self.plugins),
+            "agent": self.agent.digest,
+            "debug": self.debug,
+            "snapshots_dir": snapshots_folder(self),
         }
 
     def pieces_of(self, kind: type[P]) -> tuple[P, ...]:

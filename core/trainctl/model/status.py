@@ -45,6 +45,12 @@ class RunInfo:
     dirty: bool | None = None
     """Whether the code differed from `commit`."""
     spares: int | None = None
+    hold: str | None = None
+    """The id of the hold whose nodes it uses. For a hold itself, its own."""
+
+    @property
+    def is_hold(self) -> bool:
+        return self.hold == self.id
 
     @property
     def members(self) -> int:
@@ -77,6 +83,17 @@ class Failure:
 
 
 @attrs.frozen(kw_only=True)
+class Revision:
+    """The code that an updated run had from one attempt on, which is counted from 0."""
+
+    attempt: int
+    plan: str
+    """The digest of the whole Plan, which differs too when only the recipe does."""
+    snapshot: str | None = None
+    commit: str | None = None
+
+
+@attrs.frozen(kw_only=True)
 class Status(RunInfo):
     """A run's state, as `status --json` prints it."""
 
@@ -103,6 +120,10 @@ class Status(RunInfo):
         default=None, converter=attrs.converters.optional(tuple[str, ...])
     )
     """The hosts that were lost, or found at fault."""
+    code: tuple[Revision, ...] | None = None
+    """Oldest first, for a run that has been updated."""
+    expires: float | None = None
+    """When a live hold gives its nodes back at the latest."""
 
     @property
     def done(self) -> bool:

@@ -12,7 +12,7 @@ from trainctl.config.convert import to_data
 from trainctl.model.items import Label
 from trainctl.model.job import Expand
 from trainctl.model.plan import Submitted
-from trainctl.planning.resolve.job import Resolved
+from trainctl.planning.resolve.job import Resolved, without_logins
 from trainctl.planning.secrets import sought_values
 from trainctl.registry import own_version
 
@@ -37,10 +37,16 @@ def describe(resolved: Resolved, labels: Sequence[Label]) -> Submitted:
         version=own_version(resolved.registry),
         labels=masked({label.name: label.value for label in labels}),
         command=masked(words),
-        recipe=masked(resolved.job),
+        recipe=masked(without_logins(resolved.settled.job)),
         args=masked(resolved.args),
         options=masked(resolved.place.options),
+        written=_masked_and_marked(resolved.written.to_json(), secrets),
     )
+
+
+def _masked_and_marked(written: dict[str, Any], secrets: Sequence[str]) -> dict[str, Any]:
+    masked = _masked(written, secrets)
+    return {**masked, "masked": masked != written}
 
 
 def _owner() -> str:

@@ -8,16 +8,25 @@ from trainctl.agent.protocol import plan as travelling
 from trainctl.agent.protocol.codec import encode
 from trainctl.model.items import EnvVar, Step
 from trainctl.model.job import Code, port_range
-from trainctl.model.plan import Plan, cache_folder
+from trainctl.model.plan import Plan, cache_folder, snapshots_folder
+
+_SNAPSHOT_ID = 12
 
 
 def agent_plan(plan: Plan) -> str:
     """The Plan as it travels, in JSON."""
     job = plan.job
-    code = job.code or Code()
+    code = job.code if job.code and not plan.idle else Code()  # A hold has none of its own.
+    own = {step.origin for step in job.setup}
     accelerators = plan.machine.accelerators
     vendor = plan.options["gpu_vendor"]
-    steps = [_step(step, phase) for phase, listed in plan.steps.items() for step in listed]
+    steps = [
+        _step(step, phase)._replace(
+            remembered=phase == "install_dependencies" and (step.origin in own or bool(step.inputs))
+        )
+        for phase, listed in plan.steps.items()
+        for step in listed
+    ]
     message = travelling.Plan(
         run_id=plan.run_id,
         name=job.name,
@@ -34,7 +43,7 @@ def agent_plan(plan: Plan) -> str:
         packs=tuple(pack.digest for pack in plan.code.packs) if plan.code else None,
         cwd=code.cwd,
         pythonpath=code.pythonpath,
-        persist=job.persist,
+        persist=() if plan.idle else job.persist,
         mounts={mount.variable: mount.location for mount in plan.mounts},
         output_dir=plan.output_dir,
         output_lasts=plan.output_lasts,
@@ -71,6 +80,11 @@ def agent_plan(plan: Plan) -> str:
         stop_signal="SIG" + job.stop.signal.removeprefix("SIG"),
         grace=job.stop.grace,
         description=plan.description,
+        snapshot=plan.code.id[:_SNAPSHOT_ID] if plan.code else None,
+        commit=plan.code.commit if plan.code else None,
+        snapshots_dir=snapshots_folder(plan),
+        debug=plan.debug,
+        idle=plan.idle,
     )
     return json.dumps(encode(message), indent=1)
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from trainctl import builtin
+from trainctl.agent.protocol.layout import new_run_id
 from trainctl.config.recipe import Recipe
 from trainctl.errors import UsageError
 from trainctl.model.items import EnvVar, Label, Mount, Piece
@@ -38,13 +39,15 @@ def plan(
     args: Sequence[Any] = (),
     output_dir: str | os.PathLike[str] | None = None,
     offline: bool = False,
+    debug: bool = False,
     registry: Registry | None = None,
 ) -> Plan:
     """Decide everything about a run, and send nothing.
 
     `set` and `options` map dotted keys to values, and win over the recipe. `args` are added to
     the command. `output_dir` is an earlier run's, to resume from. An `offline` plan contacts
-    nothing and may hold placeholders, so it is for reading and not for submitting.
+    nothing and may hold placeholders, so it is for reading and not for submitting. With `debug`,
+    workers wait at `breakpoint()`.
     """
     if not isinstance(recipe, Recipe):
         raise UsageError("plan takes a Recipe, from `load_recipe(PATH)` or `Recipe(KEYS)`")
@@ -57,13 +60,21 @@ def plan(
         set=set,
         args=args,
     )
-    return name_run(resolved, Staging(offline=offline), output_dir)
+    return name_run(resolved, Staging(offline=offline), output_dir, debug=debug)
 
 
 def name_run(
-    resolved: Resolved, staging: Staging, output_dir: str | os.PathLike[str] | None = None
+    resolved: Resolved,
+    staging: Staging,
+    output_dir: str | os.PathLike[str] | None = None,
+    *,
+    debug: bool = False,
+    get_id: Callable[[], str] = new_run_id,
 ) -> Plan:
-    """The Plan of one new run. Hooks see its id, so they are asked anew for every run."""
+    """The Plan of one run. Hooks see its id, so they are asked anew for every run."""
+    if debug:  # A rank that waits for its user has not hung.
+        progress = attrs.evolve(resolved.job.progress, timeout=None)
+        resolved = resolved.with_keys(hang_timeout=None, progress=progress)
     settled, place, offline = resolved.settled, resolved.place, staging.offline
     local = place.scheduler.family == LOCAL
     resumed = os.fspath(output_dir) if output_dir else None
@@ -71,7 +82,7 @@ def name_run(
         resumed = os.path.abspath(resumed)
     if resolved.job.spares and not place.scheduler.takes_spares:
         raise UsageError(f"the scheduler {place.scheduler.name} cannot hold `spares`; remove them")
-    ctx, output_root = _context(resolved, staging, resumed)
+    ctx, output_root = _context(resolved, staging, resumed, get_id)
 
     plugins = select_plugins(place, ctx.machine, settled, resolved.registry)
     asker = asking.Asker(plugins, ctx)
@@ -118,18 +129,21 @@ def name_run(
         code=code,
         submitted=describe(resolved, labels),
         offline=offline,
+        debug=debug,
     )
     refuse_leaks(result)
     return with_hosts_to_avoid(result, place.scheduler)
 
 
-def _context(resolved: Resolved, staging: Staging, resumed: str | None) -> tuple[Context, str]:
+def _context(
+    resolved: Resolved, staging: Staging, resumed: str | None, get_id: Callable[[], str]
+) -> tuple[Context, str]:
     """What the hooks see, and the folder that holds the outputs of such runs."""
     job, place = resolved.job, resolved.place
     local = place.scheduler.family == LOCAL
     site = staging.site(job, place)
     machine = at_site(place, site)
-    run_id = _new_run_id()
+    run_id = get_id()
     bound = storage.requested_mounts(resolved.settled, local=local)
     output = storage.choose_output(
         resolved.settled, bound, site, run_id, resumed, local=local, offline=staging.offline
@@ -151,14 +165,6 @@ def _context(resolved: Resolved, staging: Staging, resumed: str | None) -> tuple
         output_lasts=output.lasts,
     )
     return ctx, output.root
-
-
-def _new_run_id() -> str:
-    # Without vowels it spells nothing, and without 0, 1 and l it can be read aloud.
-    letters = "bcdfghjkmnpqrstvwxz"
-    symbols = letters + "23456789"
-    first, *rest = os.urandom(10)
-    return letters[first % len(letters)] + "".join(symbols[byte % len(symbols)] for byte in rest)
 
 
 def _default_workers(machine: Machine) -> int:

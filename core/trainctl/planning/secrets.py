@@ -114,7 +114,7 @@ def refuse_leaks(plan: Plan) -> None:
     """A plan is stored and shown, so a secret pasted into it would be too."""
     for secret, value in sought_values(plan.job):
         for part, holder in _parts(plan).items():
-            if any(value in text for text in _texts(holder)):
+            if any(value in text for text in texts_in(holder)):
                 raise UsageError(
                     f"the value of the secret {secret.name} is written out in {part}, where it "
                     f"would be stored and shown; have the program read ${secret.name}, or write "
@@ -138,14 +138,14 @@ def _parts(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _texts(value: Any) -> Iterator[str]:
+def texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping):
-        yield from _texts(list(value.values()))
+        yield from texts_in(list(value.values()))
     elif isinstance(value, tuple | list):
         for item in value:
-            yield from _texts(item)
+            yield from texts_in(item)
     elif attrs.has(type(value)):
         fields = attrs.asdict(value, recurse=False)
-        yield from _texts([item for name, item in fields.items() if name != "origin"])
+        yield from texts_in([item for name, item in fields.items() if name != "origin"])

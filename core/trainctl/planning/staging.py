@@ -26,12 +26,18 @@ class Staging:
     Each is made when a run first needs it, and again only for a run that would get another.
     """
 
-    def __init__(self, *, offline: bool = False) -> None:
+    def __init__(
+        self, *, offline: bool = False, snapshot: Snapshot | None = None, nodes: int | None = None
+    ) -> None:
+        """`snapshot` stands for the working tree, and `nodes` are those that a hold already has."""
         self.offline = offline
+        self._snapshot = snapshot
+        self._nodes = nodes
         self._sites: list[tuple[object, Site]] = []
         self._snapshots: list[tuple[object, tuple[Snapshot | None, list[str]]]] = []
 
     def site(self, job: Job, place: Place) -> Site:
+        job = attrs.evolve(job, nodes=self._nodes or job.nodes)
         # What the program is given says nothing of where it runs.
         demands = attrs.evolve(job, run="true", env={}, labels={}, name="job")
         return _once(
@@ -44,6 +50,8 @@ class Staging:
         self, settled: Settled, unsent: Sequence[str | None]
     ) -> tuple[Snapshot | None, list[str]]:
         """The snapshot and warnings. `unsent` paths are left out, and so are secrets' files."""
+        if self._snapshot:
+            return self._snapshot, []
         job, node = settled.job, settled.keys["code"]
         unsent = [*unsent, *(secret.file for secret in job.secrets)]
         return _once(

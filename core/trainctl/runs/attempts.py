@@ -11,7 +11,7 @@ import attrs
 from trainctl.agent.protocol import failures
 from trainctl.agent.protocol.events import AttemptStart, Event, Progress, Restart, Start
 from trainctl.agent.protocol.verdicts import Verdict
-from trainctl.model.status import Failure
+from trainctl.model.status import Failure, Revision
 from trainctl.runs.events import is_moment, of_kind, public_failure
 from trainctl.scheduler import Observation
 
@@ -107,6 +107,12 @@ class Attempts:
             for attempt, failure in sorted(found.items())
             if 0 <= attempt < over
         )
+
+    def code(self) -> tuple[Revision, ...] | None:
+        """A verdict may have had to leave out the oldest."""
+        bodies = [e.body for e in self.events if isinstance(e.body, AttemptStart | Verdict)]
+        known = {each.attempt: each for body in bodies for each in body.code}
+        return tuple(Revision(**known[attempt]._asdict()) for attempt in sorted(known)) or None
 
     def started(self) -> float | None:
         bodies = [e.body for e in self.events if isinstance(e.body, AttemptStart | Verdict)]

@@ -44,7 +44,7 @@ class Catalog:
     ) -> None:
         self.records = Records()
         self.warn = warn
-        self._place = place or Place()
+        self.place = place or Place()
         self._given_registry = registry
         self._asked_storage = False
 
@@ -75,14 +75,17 @@ class Catalog:
         """The records of the place, and the runs there of which this machine has none."""
         found = self._found()
         recorded = (
-            run for run in self.recorded() if self._place.holds(run.info) or run.info.id in found
+            run for run in self.recorded() if self.place.holds(run.info) or run.info.id in found
         )
         known = set(map(id_of, self.records.names())) if found else set()
         others = [run for run in found.values() if run.info.id not in known]
         return heapq.merge(recorded, others, key=lambda run: -run.info.created)
 
-    def find(self, prefix: str | None) -> Tracker:
-        """By id or unique prefix; with None the newest, and one's own before the cluster's."""
+    def find(self, prefix: str | None, *, hold: bool = False) -> Tracker:
+        """By id, unique prefix or name; with None the newest, and one's own before the cluster's.
+
+        With `hold`, a name is taken for a hold's.
+        """
         if prefix is None:
             return self._newest()
         if not prefix:  # an unset shell variable, which must not select a run to cancel
@@ -90,8 +93,10 @@ class Catalog:
         names = {id_of(name): name for name in self.records.names()}
         found = {} if prefix in names else self._found()
         if not any(each.startswith(prefix) for each in (*names, *found)):
+            if named := self._named(prefix, hold):
+                return named
             found |= self._found(stored=prefix)
-        run_id = _unique(prefix, list(dict.fromkeys([*names, *found])), bool(self._place))
+        run_id = _unique(prefix, list(dict.fromkeys([*names, *found])), bool(self.place))
         return self.track(self.records.load(names[run_id])) if run_id in names else found[run_id]
 
     def refuse_if_in_use(self, output_dir: str, *, but: str | None = None) -> None:
@@ -114,11 +119,24 @@ class Catalog:
                     f"Wait for it to end, or stop it with `trainctl cancel {status.id}`."
                 )
 
+    def _named(self, name: str, hold: bool) -> Tracker | None:
+        """The only run of that name, or else the only one that is live."""
+        named = [run for run in self.newest_first() if run.info.name == name]
+        named = [run for run in named if run.info.is_hold == hold] or named
+        if len(named) < 2:
+            return next(iter(named), None)
+        live = [run for run in named if not run.look().done]
+        if len(live) == 1:
+            return live[0]
+        ids = ", ".join(run.info.id for run in (live or named)[:5])
+        count = f"{len(live)} live" if live else str(len(named))
+        raise UsageError(f"{count} runs are named {name!r}; give an id. Newest first: {ids}")
+
     def _newest(self) -> Tracker:
         for name in self.records.names():
             # An unreadable record is an error here, or `cancel` would take an older run.
             record = self.records.load(name)
-            if self._place.holds(record.info):
+            if self.place.holds(record.info):
                 return self.track(record)
         for run in self._found().values():
             return run
@@ -126,11 +144,11 @@ class Catalog:
 
     def _found(self, *, stored: str | None = None) -> dict[str, Tracker]:
         """The place's runs; with `stored`, those in its storage whose ids start so."""
-        if not self._place:
+        if not self.place:
             return {}
         from trainctl.planning import resolve_place
 
-        place = self._place
+        place = self.place
         scheduler, options = resolve_place(
             place.backend, place.target, place.options or {}, self.registry
         )

@@ -35,7 +35,6 @@ def find_stale(catalog: Catalog, age: float) -> list[Stale]:
     home, now = catalog.records.folder.parent, time.time()
     cutoff = now - age
     records, all_read = _settled_records(catalog)
-    live = [record for record in records if not record.result]
     stale = [
         _stale("run", record.info.id, _run_files(home, record, path))
         for record in records
@@ -46,7 +45,8 @@ def find_stale(catalog: Catalog, age: float) -> list[Stale]:
     ]
 
     if all_read:
-        in_use = {digest for record in live for digest in record.blobs}
+        going = {item.name for item in stale}
+        in_use = {digest for r in records if r.info.id not in going for digest in r.blobs}
         unused = (path for path in home.glob("blobs/[0-9a-f]*") if path.name not in in_use)
         stale += _older("snapshot", unused, cutoff)
     else:
@@ -103,7 +103,9 @@ def _run_files(home: Path, record: Record, record_path: Path) -> list[Path]:
         return [record_path]
     entries = list(folder.iterdir())
     # A node's folder may hold the only copy of what its workers wrote.
-    ours = [p for p in entries if p.name == "spool" or not p.is_dir() or not any(p.iterdir())]
+    ours = [
+        p for p in entries if p.name.startswith("spool") or not p.is_dir() or not any(p.iterdir())
+    ]
     return [*([folder] if ours == entries else ours), record_path]
 
 

@@ -12,7 +12,7 @@ from trainctl.agent.protocol.verdicts import Verdict
 from trainctl.errors import TrainctlError, UnreachableError
 from trainctl.model.status import Status
 from trainctl.runs.events import of_kind, typed_events
-from trainctl.runs.spool import split_events
+from trainctl.runs.spool import in_order
 from trainctl.scheduler import LogReader
 
 _BACKLOG_BYTES = 128 << 10
@@ -28,11 +28,16 @@ class Update:
     status: Status | None = None
     trouble: str | None = None
     """Why the scheduler or the logs cannot be reached at present."""
+    is_from_log: bool = False
+    """Its events are in their place among the lines."""
 
     @staticmethod
-    def of_log(chunk: bytes) -> Update:
-        lines, events = split_events(chunk)
-        return Update(lines=lines, events=typed_events(events))
+    def of_log(chunk: bytes) -> Iterator[Update]:
+        """In each, the events happened before the lines."""
+        return (
+            Update(lines=lines, events=typed_events(raw), is_from_log=True)
+            for raw, lines in in_order(chunk)
+        )
 
 
 class Pace:
@@ -71,6 +76,7 @@ def follow(
     pace = Pace(interval)
     pause, longest = interval / 50, min(interval / 10, 1)  # quick at first, for the first line
     unobserved = unread = None
+    events: Sequence[Event] = ()
     while True:
         if not pace.left():
             try:
@@ -82,17 +88,20 @@ def follow(
                     break
                 unobserved = None
                 pace.notice(events)
-                yield Update(status=status, events=events, trouble=unread)
+                yield Update(status=status, trouble=unread)
             pace.observed()
 
         try:
             chunk, unread = reader.poll() if reader else b"", None
         except (TrainctlError, OSError) as error:  # The result matters more than the logs.
             chunk, unread = b"", str(error)
-        logged = Update.of_log(chunk)
-        pace.notice(logged.events)
-        yield attrs.evolve(logged, trouble=unobserved or unread)
+        for logged in Update.of_log(chunk):
+            pace.notice(logged.events)
+            yield attrs.evolve(logged, trouble=unobserved or unread)
         if len(chunk) < _BACKLOG_BYTES:
+            if events:  # Only now, so that the log's own copies come first, in their places.
+                yield Update(events=events, trouble=unobserved or unread)
+                events = ()
             if await_end(min(interval if unread else pause, pace.left())):
                 pace.hurry()
             pause = min(pause * 1.03, longest)
@@ -107,7 +116,7 @@ def _drain(reader: LogReader, interval: float) -> Iterator[Update]:
     while True:
         try:
             for chunk in reader.drain():
-                yield Update.of_log(chunk)
+                yield from Update.of_log(chunk)
                 deadline = time.monotonic() + _DRAIN_PATIENCE
             return
         except UnreachableError as error:

@@ -15,16 +15,23 @@ from trainctl.runs.catalog import Catalog
 from trainctl.runs.records import Record, Records, Submission
 from trainctl.runs.result import status_of
 from trainctl.runs.tracker import Tracker
-from trainctl.scheduler import Observation, Progress
+from trainctl.scheduler import Observation, Progress, Scheduler
 
 
-def launch(plan: Plan, catalog: Catalog, progress: Progress, *, exclusive: bool) -> Tracker:
+def launch(
+    plan: Plan,
+    catalog: Catalog,
+    progress: Progress,
+    *,
+    exclusive: bool,
+    scheduler: Scheduler | None = None,
+) -> Tracker:
     if not isinstance(plan, Plan):
         raise UsageError("submit takes a Plan, from `plan(RECIPE)`")
     if plan.offline:
         raise UsageError("an offline plan may hold placeholders; plan again without `offline`")
-    scheduler = catalog.scheduler(plan.scheduler)
-    secrets = {**read_secrets(plan.job), "TRAINCTL_TOKEN": os.urandom(32).hex()}
+    scheduler = scheduler or catalog.scheduler(plan.scheduler)
+    secrets = secrets_of(plan)
     request = scheduler.render(plan)
     for warning in dict.fromkeys((*plan.warnings, *request.warnings)):
         catalog.warn(warning)
@@ -62,7 +69,13 @@ def launch(plan: Plan, catalog: Catalog, progress: Progress, *, exclusive: bool)
         records.save(record)
     except TrainctlError as error:  # The job runs, so its caller must get the handle.
         catalog.warn(str(error))
-    return catalog.track(record)
+    run = catalog.track(record)
+    run.scheduler = scheduler
+    return run
+
+
+def secrets_of(plan: Plan) -> dict[str, str]:
+    return {**read_secrets(plan.job), "TRAINCTL_TOKEN": os.urandom(32).hex()}
 
 
 def _record_failure(

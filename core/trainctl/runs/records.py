@@ -13,7 +13,7 @@ import attrs
 
 from trainctl.errors import TrainctlError
 from trainctl.home import state_home, write_private
-from trainctl.model.status import Failure, RunInfo, State, Status, from_json
+from trainctl.model.status import Failure, Revision, RunInfo, State, Status, from_json
 
 FORMAT = 1
 
@@ -52,6 +52,8 @@ class Record:
     """Each attempt's hosts, by the attempt's number. They are kept with the result."""
     needs_tending: bool = False
     """The job has ended, and left something for `Scheduler.tend`."""
+    updates: Mapping[str, Mapping[str, Any]] | None = None
+    """The description of each update that was sent, by its Plan's digest."""
 
 
 class Records:
@@ -123,6 +125,8 @@ def _result_from_json(data: dict[str, Any]) -> Status:
     data["failure"] = data["failure"] and from_json(Failure, data["failure"])
     if data.get("failures") is not None:
         data["failures"] = tuple(from_json(Failure, each) for each in data["failures"])
+    if data.get("code") is not None:
+        data["code"] = tuple(from_json(Revision, each) for each in data["code"])
     if data.get("hosts") is not None:
         data["hosts"] = tuple(data["hosts"])
     status = checked(from_json(Status, data))
@@ -142,7 +146,7 @@ def _result_from_json(data: dict[str, Any]) -> Status:
 def checked(info: Info) -> Info:
     """Raises ValueError, TypeError or AttributeError for one that could not be shown."""
     texts = (info.id, info.name, info.backend, info.scheduler, info.output_dir)
-    optional = (info.target, info.owner, info.image, info.commit, *(info.command or ()))
+    optional = (info.target, info.owner, info.image, info.commit, info.hold, *(info.command or ()))
     labels = (info.labels or {}).values()
     if (
         not all(isinstance(text, str) for text in (*texts, *labels))

@@ -20,13 +20,15 @@ that holds is the result:
 from __future__ import annotations
 
 import signal
+import time
 from typing import Any, NamedTuple
 
 import attrs
 
-from trainctl.agent.protocol.events import Event
+from trainctl.agent.protocol.events import Event, Held
 from trainctl.agent.protocol.failures import CANNOT_RUN
 from trainctl.agent.protocol.verdicts import Verdict
+from trainctl.model.fields import format_duration
 from trainctl.model.status import Failure, RunInfo, State, Status
 from trainctl.runs.attempts import Attempts
 from trainctl.runs.events import of_kind, public_failure, typed_events
@@ -96,6 +98,7 @@ def status_and_attempts(
         started=attempts.started(),
         step=progress.step,
         last_output=progress.last_output,
+        code=attempts.code(),
     )
     status = attrs.evolve(status, blamed=attempts.blamed(status.failures or ()))
     if seen.state == "pending":
@@ -104,7 +107,8 @@ def status_and_attempts(
         phases = Phases(info.members)
         phases.add(attempts.events)
         reason = phases.summary() or seen.reason
-        return attrs.evolve(status, state="running", reason=reason), attempts
+        status = attrs.evolve(status, state="running", reason=reason)
+        return _with_time_left(status, attempts), attempts
 
     event, verdict = _deciding_verdict(attempts, seen.requeues) or (None, None)
     state, exit_code, failure = decide(seen, verdict, broke_off)
@@ -120,6 +124,24 @@ def status_and_attempts(
 
 def status_for(info: RunInfo, state: State, **fields: Any) -> Status:
     return Status(**info.to_json(), state=state, **fields)
+
+
+def _with_time_left(status: Status, attempts: Attempts) -> Status:
+    held = next((held for _, held in of_kind(Held, attempts.events[::-1])), None)
+    if not held or not held.until:
+        return status
+
+    def left(moment: float) -> str:
+        return format_duration(int(max(moment - time.time(), 0)))
+
+    use = f"runs {held.guest}"
+    if held.idle_until:
+        use = (
+            f"or {left(held.idle_until)} if it stays idle"
+            if held.idle_until < held.until
+            else "idle"
+        )
+    return attrs.evolve(status, reason=f"{left(held.until)} left, {use}", expires=held.until)
 
 
 def _deciding_verdict(attempts: Attempts, requeues: int) -> tuple[Event, Verdict] | None:
@@ -188,7 +210,7 @@ def _with_host(failure: Failure, attempts: Attempts, seen: Observation) -> Failu
 _FORGOTTEN = Failure(
     kind="unknown",
     message="the job was deleted, or its scheduler has forgotten it, and it left no result",
-    advice="`trainctl run --resume` goes on in its output folder.",
+    advice="`trainctl rerun --resume` goes on in its output folder.",
 )
 
 

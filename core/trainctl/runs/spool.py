@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -14,7 +14,7 @@ from trainctl.agent.protocol.events import EVENT_TAG, STAMP_LENGTH
 from trainctl.model.status import Event
 from trainctl.runs.log_lines import end_of_batch
 
-_NAME = re.compile(r"node(\d+)-(\d+)(?:-attempt(\d+)\.log|\.events)")
+_NAME = re.compile(r"node(\d+)-(\d+)(?:-attempt(\d+)\.log|\.events|\.bar)")
 # What plugins may count on in every event, of whatever type or release.
 _ENVELOPE: dict[str, type | tuple[type, ...]] = {"type": str, "time": (int, float), "node": int}
 _READ_BUDGET = 4 << 20
@@ -22,6 +22,8 @@ _LARGEST_BUDGET = 12 << 20
 # Above the longest line that an agent writes, so that a read of this much makes progress.
 _WHOLE_LINE = 256 << 10
 _SMALLEST_READ = 4 << 10
+_LONGEST_BAR = 8 << 10
+_MOST_BARS = 2
 
 
 class SpoolFiles(Protocol):
@@ -64,9 +66,26 @@ class SpoolReader:
         self._files = files
         self._nodes = None if nodes is None else set(nodes)
         self._offsets: dict[str, int] = {}
+        self._bars: dict[str, bytes] = {}
 
     def poll(self) -> bytes:
-        return self._read(self._files.sizes())
+        sizes = self._files.sizes()
+        bars = self._new_bars(sizes)
+        return self._read(sizes) + bars
+
+    def skip_to_last(self, count: int, counted: Callable[[bytes], int]) -> None:
+        """Pass over what cannot be among the last lines. `counted` says how many a chunk has."""
+        sizes, window = self._files.sizes(), _SMALLEST_READ
+        names = self._logs_in_order(sizes)
+        while names := [name for name in names if sizes[name] > window <= _READ_BUDGET]:
+            step = max(_LARGEST_BUDGET // window, 1)
+            for some in (names[at : at + step] for at in range(0, len(names), step)):
+                ends = self._files.read({name: (sizes[name] - window, window) for name in some})
+                for name, data in ends.items():
+                    cut = data.find(b"\n") + 1
+                    if cut and counted(_whole_lines(data[cut:])) >= count:
+                        self._offsets[name] = sizes[name] - window + cut
+            names, window = [name for name in names if name not in self._offsets], window * 4
 
     def drain(self) -> Iterator[bytes]:
         sizes = self._files.sizes()
@@ -75,6 +94,17 @@ class SpoolReader:
 
     def close(self) -> None:
         """It holds nothing open."""
+
+    def _new_bars(self, sizes: Mapping[str, int]) -> bytes:
+        names = sorted(name for name in sizes if name.endswith(".bar") and self._is_wanted(name))
+        ranges = dict.fromkeys(names[:_MOST_BARS], (0, _LONGEST_BAR))
+        read = self._files.read(ranges) if ranges else {}
+        before, self._bars = self._bars, {n: d[: d.find(b"\n") + 1] for n, d in read.items()}
+        return b"".join(line for name, line in self._bars.items() if line != before.get(name))
+
+    def _is_wanted(self, name: str) -> bool:
+        match = _NAME.fullmatch(name)
+        return match is not None and (self._nodes is None or int(match[1]) in self._nodes)
 
     def _read(self, sizes: Mapping[str, int]) -> bytes:
         unread = {
@@ -109,9 +139,7 @@ class SpoolReader:
         logs = [
             (int(match[2]), int(match[3]), name)
             for name in sizes
-            if (match := _NAME.fullmatch(name))
-            and match[3]
-            and (self._nodes is None or int(match[1]) in self._nodes)
+            if (match := _NAME.fullmatch(name)) and match[3] and self._is_wanted(name)
         ]
         return [name for *_, name in sorted(logs)]
 
@@ -170,7 +198,12 @@ def parse_events(lines: bytes) -> list[Event]:
 
 def split_events(lines: bytes) -> tuple[bytes, list[Event]]:
     """The lines that are not events, and the events."""
-    rest: list[bytes] = []
+    parts = list(in_order(lines))
+    return b"".join(rest for _, rest in parts), [event for events, _ in parts for event in events]
+
+
+def in_order(lines: bytes) -> Iterator[tuple[list[Event], bytes]]:
+    """Each run of events, with the other lines that follow it."""
     events: list[Event] = []
     kept = end = 0
     while (tag := lines.find(EVENT_TAG, end)) >= 0:
@@ -178,7 +211,9 @@ def split_events(lines: bytes) -> tuple[bytes, list[Event]]:
         end = lines.find(b"\n", tag) + 1 or len(lines)
         if tag - start != STAMP_LENGTH:  # the job's own text
             continue
-        rest.append(lines[kept:start])
+        if start > kept:
+            yield events, lines[kept:start]
+            events = []
         kept = end
         try:
             event = json.loads(lines[tag + len(EVENT_TAG) : end])
@@ -188,7 +223,7 @@ def split_events(lines: bytes) -> tuple[bytes, list[Event]]:
             isinstance(event.get(name), kind) for name, kind in _ENVELOPE.items()
         ):
             events.append(event)
-    return b"".join([*rest, lines[kept:]]) if rest else lines, events
+    yield events, lines[kept:]
 
 
 def read_events(files: SpoolFiles) -> list[Event]:

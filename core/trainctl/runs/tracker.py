@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from trainctl.agent.protocol.events import Event
-from trainctl.agent.protocol.requests import Reply, Request
+from trainctl.agent.protocol.requests import SERVE, Reply, Request
 from trainctl.errors import TrainctlError, UnreachableError, UsageError
 from trainctl.model.status import Status
 from trainctl.runs.events import typed_events
 from trainctl.runs.follow import Update, follow
-from trainctl.runs.log_lines import last_lines, of_ranks
 from trainctl.runs.records import Record, RecordError, Records, Submission
 from trainctl.runs.result import status_and_attempts, status_for, status_of
-from trainctl.runs.spool import split_events
-from trainctl.scheduler import LogReader, Observation, Ref, Scheduler
+from trainctl.runs.selecting import Selection
+from trainctl.scheduler import LogReader, Observation, Ref, Scheduler, Streams
+
+if TYPE_CHECKING:
+    from trainctl.runs.channel import Channel
 
 # No submission takes this long. It bounds a reused process id, and a client on another host.
 _LONGEST_SUBMISSION = 6 * 3600
@@ -41,9 +45,19 @@ class Tracker:
         self.info = record.info
         self._schedulers = schedulers
 
-    @property
+    @functools.cached_property
     def scheduler(self) -> Scheduler:
-        return self._schedulers(self.info.scheduler)
+        scheduler, hold = self._schedulers(self.info.scheduler), self.info.hold
+        if not hold or self.info.is_hold:
+            return scheduler
+        from trainctl.runs.guests import GuestScheduler
+
+        with self._ref() as ref:
+            return GuestScheduler(scheduler, hold, ref["hold"])
+
+    def twin(self) -> Tracker:
+        """For another thread."""
+        return Tracker(self.record, self._schedulers, self.records)
 
     def look(self) -> Status:
         return self._observe(tend=False)[0]
@@ -83,31 +97,29 @@ class Tracker:
         ranks: Sequence[int] = (),
         nodes: Sequence[int] = (),
         tail: int | None = None,
+        attempt: int | None = None,
     ) -> Iterator[Update]:
+        """`attempt` counts from 1, as people do."""
         if tail is not None and tail < 0:
             raise UsageError(f"tail must be 0 or more, not {tail}")
         if ranks and self.record.launcher == "none":
             raise UsageError(
                 f"run {self.info.id} has `launcher: none`, so choose its lines by node"
             )
-
-        def chosen(lines: bytes) -> bytes:
-            return of_ranks(lines, ranks) if ranks and lines else lines
-
+        if attempt is not None:
+            self._check_attempt(attempt, following)
+        selection = Selection(ranks, None if attempt is None else attempt - 1)
         wanted = self._nodes_to_read(ranks, nodes)
         following = following and not self.record.result
         while following and self._is_being_submitted():
             time.sleep(0.2)
         with self._reader(wanted, following) as reader:
             if tail is not None:
-                past = (chosen(split_events(chunk)[0]) for chunk in reader.drain())
-                yield Update(lines=last_lines(past, tail))
+                yield selection.last(reader, tail)
             elif not following:
-                for update in map(Update.of_log, reader.drain()):
-                    yield attrs.evolve(update, lines=chosen(update.lines))
+                yield from selection.so_far(reader)
             if following:
-                for update in self._follow(reader):
-                    yield attrs.evolve(update, lines=chosen(update.lines))
+                yield from map(selection.of, self._follow(reader))
 
     def cancel(self, *, force: bool) -> None:
         if self._is_being_submitted():
@@ -120,27 +132,51 @@ class Tracker:
                 self.scheduler.cancel(ref, force=force)
 
     def exec(self, command: Sequence[str], node: int, tty: bool) -> int:
-        self._check_node(node)
-        self._require_running("exec")
-        return self._exec(command, node, tty)
-
-    def ask(self, request: Request) -> Reply:
-        """Put a request to the job's coordinator."""
-        from trainctl.runs.asking import ask
-
-        self._require_running(request.name)
-        return ask(self.info.id, request, lambda command: self._exec(command, 0, False))
-
-    def _require_running(self, action: str) -> None:
-        if (state := self.look().state) != "running":
-            raise UsageError(
-                f"{action} needs a running job; the state of {self.info.id} is {state}"
-            )
-
-    def _exec(self, command: Sequence[str], node: int, tty: bool) -> int:
+        self.require_running("exec", node)
         sys.stdout.flush()
         with self._ref() as ref:
             return self.scheduler.exec(ref, node, command, tty=tty)
+
+    def exec_on(self, command: Sequence[str], node: int, streams: Streams) -> int:
+        with self._ref() as ref:
+            return self.scheduler.exec_on(ref, node, command, streams)
+
+    def visit(self, node: int = 0) -> Channel:
+        from trainctl.runs.channel import Channel
+
+        return Channel(f"run {self.info.id}", functools.partial(self.exec_on, [SERVE], node))
+
+    def ask(self, request: Request) -> Reply:
+        """Put a request to the job's coordinator."""
+        self.require_running(request.name)
+        with self.visit() as channel:
+            reply = channel.ask(request)
+        if reply.refusal:
+            raise TrainctlError(
+                f"run {self.info.id} cannot answer: {reply.refusal}; see `trainctl status`"
+            )
+        return reply
+
+    def require_running(self, action: str, node: int = 0) -> Status:
+        self._check_node(node)
+        if (status := self.look()).state != "running":
+            raise UsageError(
+                f"{action} needs a running job; the state of {self.info.id} is {status.state}"
+            )
+        return status
+
+    def note_update(self, digest: str, description: Mapping[str, Any]) -> None:
+        record = self._stored() or self.record
+        blobs = dict.fromkeys([*record.blobs, *(description["snapshot"] or ())])
+        updates = {**(record.updates or {}), digest: description}
+        self._save(attrs.evolve(record, blobs=tuple(blobs), updates=updates))
+
+    def _check_attempt(self, attempt: int, following: bool) -> None:
+        count = attempt if following else self.look().attempts
+        if not 1 <= attempt <= max(count, 1):
+            raise UsageError(
+                f"attempts count from 1, and run {self.info.id} has had {count}, not {attempt}"
+            )
 
     def _follow(self, reader: LogReader | None) -> Iterator[Update]:
         def await_end(seconds: float) -> bool:
@@ -272,7 +308,7 @@ class Tracker:
         if (stored := self._stored()) and stored.result:
             self.record = stored
             return stored.result
-        ended = attrs.evolve(self.record, result=result, hosts=hosts, submission=None)
+        ended = attrs.evolve(stored or self.record, result=result, hosts=hosts, submission=None)
         self._save(attrs.evolve(ended, needs_tending=needs_tending))
         return result
 

@@ -73,11 +73,19 @@ def attempt_name(failure: Failure) -> str:
     return "an attempt" if failure.attempt is None else f"attempt {failure.attempt + 1}"
 
 
+def _code(status: Status) -> str:
+    return ", ".join(
+        f"{each.snapshot or 'none'} from attempt {each.attempt + 1}" for each in status.code or ()
+    )
+
+
 def description(status: Status) -> dict[str, str]:
     """Who ran what, where, and for how long. What is not known is left out."""
     facts = {
         "command": status.command and shlex.join(status.command),
         "commit": commit(status),
+        "code": _code(status),
+        "hold": None if status.is_hold else status.hold,
         "image": status.image,
         "labels": " ".join(f"{name}={value}" for name, value in (status.labels or {}).items()),
         "owner": status.owner,

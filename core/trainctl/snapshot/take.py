@@ -144,7 +144,7 @@ def _take(
     )
     sizes = [entry.st_size for entry in entries.values() if not stat.S_ISDIR(entry.st_mode)]
     return Snapshot(
-        id=hashlib.sha256("".join(blob.digest for blob in packs).encode()).hexdigest(),
+        id=snapshot_id(packs),
         packs=packs,
         files=len(sizes),
         size=sum(sizes),
@@ -153,6 +153,10 @@ def _take(
         commit=commit,
         dirty=dirty if commit else None,
     )
+
+
+def snapshot_id(packs: Sequence[Blob]) -> str:
+    return hashlib.sha256("".join(blob.digest for blob in packs).encode()).hexdigest()
 
 
 def _list_with_revision(

@@ -2,7 +2,7 @@
 
 import pytest
 
-pytest.register_assert_rewrite("trainctl.testing.conformance")
+pytest.register_assert_rewrite("trainctl.testing.conformance", "trainctl.testing.around_runs")
 
 from trainctl.testing.conformance import Conformance  # noqa: E402
 from trainctl.testing.fixtures import sandbox  # noqa: E402

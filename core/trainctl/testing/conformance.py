@@ -8,28 +8,12 @@ from pathlib import Path
 
 import pytest
 
+from trainctl.testing.around_runs import AroundRuns
 from trainctl.testing.harness import Harness
-from trainctl.testing.sandboxes import eventually
-
-# Longer than any test's patience, so that a run that waits for it fails the test.
-FOREVER = "sleep 3600"
-READY = 'touch "$SHARED/ready$RANK"'
-AWAIT_GO = 'until [ -e "$SHARED/go" ]; do sleep 0.1; done'
+from trainctl.testing.scripts import AWAIT_GO, FOREVER, READY, assert_nothing_left, printed
 
 
-def printed(stdout: str, rank: int) -> list[str]:
-    prefix = f"[rank {rank}] "
-    return [line[len(prefix) :] for line in stdout.split("\n") if line.startswith(prefix)]
-
-
-def assert_nothing_left(harness: Harness, run_id: str) -> None:
-    try:
-        eventually(lambda: not harness.leftovers(run_id), "the run to be gone", timeout=45)
-    except AssertionError:
-        assert harness.leftovers(run_id) == []
-
-
-class Conformance:
+class Conformance(AroundRuns):
     """The tests that every scheduler must pass.
 
     Subclass it as `Test...`, with a fixture `harness`. The nodes need bash and `python3`.

@@ -116,7 +116,7 @@ NEURON = (
         name="neuron.hardware",
         host_fault=True,
         pattern=r"Uncorrectable memory error is detected on Neuron device.*Failing execution",
-        advice="The device's memory is faulty. Replace the node, then use `run --resume`.",
+        advice="The device's memory is faulty. Replace the node, then use `rerun --resume`.",
     ),
     Rule(
         name="neuron.collectives_missing",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar
@@ -10,7 +11,6 @@ from typing import TYPE_CHECKING, ClassVar
 import attrs
 
 from trainctl import (
-    AGENT_PYTHON_FLAGS,
     Finding,
     Job,
     LogReader,
@@ -24,6 +24,7 @@ from trainctl import (
     RunInfo,
     Scheduler,
     Site,
+    Streams,
     TrainctlError,
     UsageError,
 )
@@ -63,6 +64,8 @@ class KubernetesScheduler(Scheduler):
     def __init__(self) -> None:
         self._apis: dict[tuple[str | None, str | None], Api] = {}
         self._handles: dict[str, Handle] = {}
+        self._lock = threading.RLock()
+        """`exec_on` is called from threads, which must share one client."""
 
     @abstractmethod
     def wiring(self, plan: Plan, name: str) -> Wiring:
@@ -171,21 +174,19 @@ class KubernetesScheduler(Scheduler):
             self._stored.mark_cancelled(job, description)
 
     def exec(self, ref: Ref, node: int, command: Sequence[str], *, tty: bool) -> int:
-        from trainctl_k8s.client.exec_channel import ExecChannel, attach
+        from trainctl_k8s.mover.entering import enter
 
-        job = self._handle(ref)
-        pods = [pod for pod in job.pods() if pod.node == node and pod.running]
-        if not pods:
-            raise TrainctlError(f"node {node} has no running pod; `trainctl status` says why")
-        argv = [
-            *("python3", *AGENT_PYTHON_FLAGS, names.AGENT, "exec", "--work", names.WORK_DIR),
-            *("--run", job.address.run_id, "--node", str(node)),
-            *(("--", *command) if command else ()),
-        ]
-        channel = ExecChannel(
-            job.api, pods[-1].name, pods[-1].container, argv, timeout=None, tty=tty
-        )
-        return attach(channel, tty=tty)
+        return enter(self._handle(ref), node, command, tty=tty)
+
+    def exec_on(self, ref: Ref, node: int, command: Sequence[str], streams: Streams) -> int:
+        from trainctl_k8s.mover.entering import enter
+
+        return enter(self._handle(ref), node, command, streams=streams)
+
+    def python_at_output(self, ref: Ref, output_dir: str, program: str, streams: Streams) -> int:
+        from trainctl_k8s.mover.entering import python_at_output
+
+        return python_at_output(self._handle(ref), output_dir, program, streams)
 
     def doctor(self, plan: Plan) -> Iterable[Finding]:
         from trainctl_k8s.submit.doctor import examine
@@ -232,10 +233,11 @@ class KubernetesScheduler(Scheduler):
         return {**own, "labels": labels, "annotations": annotations}
 
     def _api(self, context: str | None, namespace: str | None) -> Api:
-        if (context, namespace) not in self._apis:
-            api = self._apis[context, namespace] = Api(context, namespace)
-            self._apis[api.connection.context, api.namespace] = api
-        return self._apis[context, namespace]
+        with self._lock:
+            if (context, namespace) not in self._apis:
+                api = self._apis[context, namespace] = Api(context, namespace)
+                self._apis[api.connection.context, api.namespace] = api
+            return self._apis[context, namespace]
 
     def _handle(self, ref: Ref) -> Handle:
         address = Address.of(ref)
@@ -247,7 +249,7 @@ class KubernetesScheduler(Scheduler):
                     f"run {address.run_id} is on the cluster at {address.server}, but the context "
                     f"{address.context} now leads to {api.connection.server}; check KUBECONFIG"
                 )
-            self._handles[address.name] = Handle(api, self.controller, address)
+            self._handles.setdefault(address.name, Handle(api, self.controller, address))
         return self._handles[address.name]
 
 

@@ -22,13 +22,13 @@ _BY_STATE: dict[str, dict[str, Any]] = {
     "PREEMPTED": {
         "kind": "preempted",
         "message": "Slurm preempted the job and did not requeue it",
-        "advice": "Continue with `trainctl run --resume`, or raise `requeues`.",
+        "advice": "Continue with `trainctl rerun --resume`, or raise `requeues`.",
         "exit_code": 143,
     },
     "NODE_FAIL": {
         "kind": "node_lost",
         "message": "a node failed, and Slurm did not requeue the job",
-        "advice": "Continue with `trainctl run --resume`, or raise `requeues`.",
+        "advice": "Continue with `trainctl rerun --resume`, or raise `requeues`.",
     },
     "BOOT_FAIL": {"kind": "node_lost", "message": "a node of the job failed to boot"},
     "DEADLINE": {"kind": "unschedulable", "message": "the job could not run by its deadline"},

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
 from shlex import quote
 
 import attrs
 
-from trainctl import Ref, TrainctlError, UnreachableError, UsageError
+from trainctl import AGENT_PYTHON_FLAGS, Ref, Streams, TrainctlError, UnreachableError, UsageError
 from trainctl_slurm.login import LoginHost
 from trainctl_slurm.shared_record import share, shared_folder
 from trainctl_slurm.shell import BASH
@@ -17,6 +18,15 @@ _ENDED = frozenset(
     {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"}
     | {"OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT", "FORGOTTEN"}
 )
+
+
+_ANY_PYTHON = """
+for python in python3 python3.{20..8} /usr/bin/python3; do
+    if "$python" -I -S -c 'import sys; sys.exit(sys.version_info < (3, 8))' &>/dev/null </dev/null
+    then exec "$python" "$@"; fi
+done
+echo "the login host has no Python 3.8 or later" >&2; exit 125
+"""
 
 
 @attrs.frozen
@@ -43,6 +53,8 @@ class SlurmJob:
         self.artifacts: str | None = ref.get("artifacts")
         """The run's folder among its output, as the login host sees it. Old refs lack it."""
         self.shared = shared_folder(self.folder)
+        self._moved: Mapping[str, str] = ref.get("moved") or {}
+        """The mounts that a container sees elsewhere, by where it sees them."""
 
     def state(self) -> JobState:
         # squeue comes first: sacct lags, and shows a job that was requeued as ended.
@@ -115,5 +127,26 @@ class SlurmJob:
     def exec(self, node: int, command: Sequence[str], *, tty: bool) -> int:
         if (state := self.state()).name != "RUNNING":
             raise UsageError(f"exec needs a running job, and Slurm's is {state.name.lower()}")
+        return self.host.attach(self._entering(node, command, tty), tty=tty)
+
+    def exec_on(self, node: int, command: Sequence[str], streams: Streams) -> int:
+        """The controller is not asked first, as srun itself says if the job does not run."""
+        if not self.id:
+            self.state()
+        return self.host.attach(self._entering(node, command, False), streams=streams)
+
+    def python_at_output(self, output_dir: str, program: str, streams: Streams) -> int:
+        words = [*AGENT_PYTHON_FLAGS, "-c", program, self._on_login_host(output_dir)]
+        return self.host.start([*BASH, "-c", _ANY_PYTHON, "bash", *words], streams)
+
+    def _entering(self, node: int, command: Sequence[str], tty: bool) -> list[str]:
         script = [*BASH, f"{self.folder}/exec.sh", str(self.id), str(node)]
-        return self.host.attach([*script, "pty" if tty else "pipe", *command], tty=tty)
+        return [*script, "pty" if tty else "pipe", *command]
+
+    def _on_login_host(self, output_dir: str) -> str:
+        path = PurePosixPath(output_dir)
+        if holders := [at for at in self._moved if path.is_relative_to(at)]:
+            at = max(holders, key=len)
+            return str(self._moved[at] / path.relative_to(at))
+        own = PurePosixPath(self.artifacts or "/").parent.parent
+        return str(own if own.name == path.name else path)

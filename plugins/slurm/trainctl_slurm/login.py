@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from shlex import join
 from typing import TYPE_CHECKING
 
-from trainctl import TrainctlError, UnreachableError
+from trainctl import Streams, TrainctlError, UnreachableError
 from trainctl_slurm.shell import BASH, Input, Reply, Shell
 
 if TYPE_CHECKING:
@@ -72,45 +72,48 @@ class LoginHost:
             raise TrainctlError(f"could not {doing} on {self.name}: {reply.error}")
         return reply
 
-    def attach(self, words: Sequence[str], *, tty: bool) -> int:
-        """Run a command on this process's standard streams."""
+    def attach(
+        self, words: Sequence[str], *, tty: bool = False, streams: Streams = (0, 1, 2)
+    ) -> int:
+        """Run a command on those streams, with Slurm's commands at hand."""
         kept = self._kept(self.variables)
         if tty and "TERM" in os.environ:
             kept["TERM"] = os.environ["TERM"]
         if not self._client:
-            code = subprocess.call(words, env=kept)
-        else:
-            kept.pop("SLURM_JWT", None)  # Other users can read a command line.
-            code = self._attach_through(
-                self._client, ["env", "-i", *map("=".join, kept.items()), *words], tty
-            )
-        return 128 - code if code < 0 else code
-
-    @staticmethod
-    def _attach_through(client: Ssh, words: Sequence[str], tty: bool) -> int:
-        mark = b"" if tty else os.urandom(16).hex().encode()
-        # The login shell must read the line, and each has characters of its own to fear.
-        script = base64.b64encode(b"printf '%s'; exec %s" % (mark, os.fsencode(join(words))))
-        line = _in_bash("-c", f'eval "$(echo {script.decode()} | base64 -d)"')
+            return _call(words, streams, kept)
+        kept.pop("SLURM_JWT", None)  # Other users can read a command line.
+        words = ["env", "-i", *map("=".join, kept.items()), *words]
         if tty:
-            return subprocess.call(client.command(line, tty=True))
-        with subprocess.Popen(client.command(line), stdout=subprocess.PIPE, bufsize=0) as process:
+            return _call(self._client.command(_line(words), tty=True), streams)
+        mark, (stdin, stdout, stderr) = os.urandom(16).hex().encode(), streams
+        command = self._client.command(_line(words, mark))
+        with subprocess.Popen(
+            command, stdin=stdin, stdout=subprocess.PIPE, stderr=stderr, bufsize=0
+        ) as process:
             assert process.stdout
             greeting = b""
             while not greeting.endswith(mark) and (byte := process.stdout.read(1)):
                 greeting += byte
-            subprocess.call(["cat"], stdin=process.stdout)
-        return process.returncode
+            subprocess.call(["cat"], stdin=process.stdout, stdout=stdout, stderr=stderr)
+        return _shells_code(process.returncode)
+
+    def start(self, words: Sequence[str], streams: Streams) -> int:
+        """The quickest way to run a command: whatever the login prints comes before its output."""
+        return _call(self._ssh().command(_line(words)) if self.ssh else words, streams)
+
+    def _ssh(self) -> Ssh:
+        from trainctl_slurm.ssh import Ssh
+
+        self._client = self._client or Ssh(self.ssh or "", self._ssh_args)
+        return self._client
 
     def _connect(self) -> None:
         if not self.ssh:
             self._shell = Shell(list(BASH), self._kept(os.environ))
         else:
             from trainctl_slurm.login_profile import read_profile
-            from trainctl_slurm.ssh import Ssh
 
-            self._client = self._client or Ssh(self.ssh, self._ssh_args)
-            self._shell = self._client.open_shell(_in_bash())
+            self._shell = self._ssh().open_shell(_in_bash())
             self._variables, settings = read_profile(self._shell)
             self._shell.tell(f'exec /usr/bin/env -i "$BASH" {join(BASH[1:])}')
             self._shell.tell(join(["export", *map("=".join, self._kept(self._variables).items())]))
@@ -129,6 +132,21 @@ class LoginHost:
         if self._client:
             return self._client.lost(said)
         return f"Slurm's commands gave no answer on this machine. {said}".strip()
+
+
+def _call(words: Sequence[str], streams: Streams, env: Mapping[str, str] | None = None) -> int:
+    stdin, stdout, stderr = streams
+    return _shells_code(subprocess.call(words, env=env, stdin=stdin, stdout=stdout, stderr=stderr))
+
+
+def _shells_code(code: int) -> int:
+    return 128 - code if code < 0 else code
+
+
+def _line(words: Sequence[str], mark: bytes = b"") -> str:
+    """The login shell must read it, and each has characters of its own to fear."""
+    script = base64.b64encode(b"printf '%s'; exec %s" % (mark, os.fsencode(join(words))))
+    return _in_bash("-c", f'eval "$(echo {script.decode()} | base64 -d)"')
 
 
 def _in_bash(*arguments: str) -> str:

@@ -20,6 +20,7 @@ from trainctl import (
     RunInfo,
     Scheduler,
     Site,
+    Streams,
 )
 from trainctl_slurm.options import SlurmOptions
 
@@ -93,6 +94,12 @@ class SlurmScheduler(Scheduler):
 
     def exec(self, ref: Ref, node: int, command: Sequence[str], *, tty: bool) -> int:
         return self._job(ref).exec(node, command, tty=tty)
+
+    def exec_on(self, ref: Ref, node: int, command: Sequence[str], streams: Streams) -> int:
+        return self._job(ref).exec_on(node, command, streams)
+
+    def python_at_output(self, ref: Ref, output_dir: str, program: str, streams: Streams) -> int:
+        return self._job(ref).python_at_output(output_dir, program, streams)
 
     def doctor(self, plan: Plan) -> Iterable[Finding]:
         from trainctl_slurm.doctor import examine

@@ -97,6 +97,7 @@ def render(plan: Plan) -> Request:
             "cluster": options.cluster,
             "folder": folder,
             "artifacts": RunFolder(container.output_on_node or plan.output_dir, plan.run_id).root,
+            "moved": {m.location: m.path for m in plan.mounts if m.location != m.path},
         },
         data=render_template(__package__, "exec.sh.j2", **values),
         warnings=tuple(warnings),

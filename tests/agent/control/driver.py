@@ -1,6 +1,7 @@
 """A coordinator whose members and clock are in the test's hands."""
 
-from trainctl.agent.control.coordinator import Coordinator, Ways
+from trainctl.agent.control.coordinator import Coordinator
+from trainctl.agent.control.run_state import Ways
 from trainctl.agent.protocol.control import Barrier, Hello, Member, Past, Report, Stage
 from trainctl.agent.protocol.failures import Failure, Fault
 from trainctl.agent.protocol.plan import Plan

@@ -6,8 +6,9 @@ import itertools
 import random
 
 from agent.control.driver import EPOCH, Ports, plan_with
-from trainctl.agent.control.coordinator import TRANSITIONS, Coordinator, Ways
+from trainctl.agent.control.coordinator import Coordinator
 from trainctl.agent.control.membership import FENCE_GRACE
+from trainctl.agent.control.run_state import TRANSITIONS, Ways
 from trainctl.agent.protocol import failures
 from trainctl.agent.protocol.control import (
     Barrier,

@@ -12,7 +12,7 @@ import yaml
 
 from k8s.harness import TARGET
 from trainctl.testing import eventually
-from trainctl.testing.conformance import FOREVER, READY
+from trainctl.testing.scripts import FOREVER, READY
 
 pytestmark = pytest.mark.cluster
 

@@ -7,7 +7,7 @@ import pytest
 import trainctl
 from k8s.harness import KINDS, TARGET, TOPS
 from trainctl.testing import eventually
-from trainctl.testing.conformance import FOREVER, READY, printed
+from trainctl.testing.scripts import FOREVER, READY, printed
 
 pytestmark = pytest.mark.cluster
 
@@ -116,6 +116,20 @@ def test_a_colleague_reads_and_resumes_a_cancelled_run(cluster, scheduler):
         assert printed(box.cli("logs", "-t", TARGET, run.id, code=0).stdout, 0) == ["step-50"]
         box.recipe(run='cat "$TRAINCTL_OUTPUT_DIR/ckpt"')
         assert printed(harness.run("--resume", run.id, code=0).stdout, 0) == ["step-50"]
+
+
+def test_a_colleague_repeats_a_run_and_copies_from_it(cluster):
+    harness = on_a_claim(cluster)
+    box = harness.sandbox
+    box.write("job.sh", 'echo v1 "$@" | tee "$TRAINCTL_OUTPUT_DIR/model"')
+    box.recipe(run=["bash", "job.sh"])
+    harness.run("--", "a b", code=0)
+    run_id = box.status()["id"]
+    box.write("job.sh", "echo v2")
+    as_a_colleague(harness)
+    assert printed(box.cli("rerun", "-t", TARGET, run_id, code=0).stdout, 0) == ["v1 a b"]
+    box.cli("cp", "-t", TARGET, f"{run_id}:model", "theirs", code=0)
+    assert (box.project / "theirs").read_text() == "v1 a b\n"
 
 
 def test_a_cancel_that_no_agent_heard_outlasts_its_event(cluster, scheduler):

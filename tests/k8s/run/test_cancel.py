@@ -9,7 +9,7 @@ import pytest
 import trainctl
 from k8s.harness import TARGET
 from trainctl.testing import eventually
-from trainctl.testing.conformance import AWAIT_GO, FOREVER, READY, assert_nothing_left
+from trainctl.testing.scripts import AWAIT_GO, FOREVER, READY, assert_nothing_left
 
 pytestmark = pytest.mark.cluster
 

@@ -10,7 +10,7 @@ import pytest
 import trainctl
 from k8s.harness import await_reason
 from trainctl.testing import eventually
-from trainctl.testing.conformance import FOREVER, READY, assert_nothing_left
+from trainctl.testing.scripts import FOREVER, READY, assert_nothing_left
 
 pytestmark = pytest.mark.cluster
 

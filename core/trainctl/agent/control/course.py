@@ -70,9 +70,11 @@ class Course:
         named = dict.fromkeys(host for host in (*self.blamed, *hosts) if host)
         self.blamed = tuple(named)[-_MOST_BLAMED:]
 
-    def next_attempt(self, failure: Failure, *, requeued: bool) -> None:
-        self.restarted_for = failure._replace(attempt=self.attempt)
-        self.failures = (*self.failures, self.restarted_for.brief())[-_MOST_FAILURES:]
+    def next_attempt(self, failure: Failure | None, *, requeued: bool) -> None:
+        """An attempt that gave way to an update has no failure."""
+        self.restarted_for = failure and failure._replace(attempt=self.attempt)
+        if self.restarted_for:
+            self.failures = (*self.failures, self.restarted_for.brief())[-_MOST_FAILURES:]
         self.attempt += 1
         self.requeues += requeued
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Callable
+from typing import Callable, TypeVar
 
 from .. import threads
 from ..logs.spool import Spool
@@ -26,11 +26,13 @@ from .link import Link
 from .membership import CLOSED_LEASE, FENCE_GRACE, silence_allowed
 from .stops import Stops
 
+T = TypeVar("T")
+
 _CRASH_PATIENCE = 3.0
 
 
 class Ending(Exception):
-    """The run is ending, so this member should go on to `finalize`."""
+    """The run is ending, or has another Plan, so this member should leave what it is doing."""
 
 
 class Participant:
@@ -59,6 +61,8 @@ class Participant:
         self.personal = Personal()
         self.alone = False
         """It has given up on the coordinator, and has a verdict of its own."""
+        self.serving: int | None = None
+        """The `switches` of the assignment whose Plan it is preparing or running."""
         self.stopped_at = 0.0
         self.cut_off = False
         self.lapsed = False
@@ -76,7 +80,26 @@ class Participant:
 
     @property
     def ending(self) -> bool:
+        return self.is_over or self._is_superseded
+
+    @property
+    def is_over(self) -> bool:
         return bool(self.directive.ending or self.stop)
+
+    @property
+    def _is_superseded(self) -> bool:
+        assignment = self.directive.assignment
+        return assignment is not None and self.serving not in (None, assignment.switches)
+
+    @property
+    def on_trial(self) -> bool:
+        """The Plan is an update, which has yet to make its first step."""
+        assignment, past = self.directive.assignment, self.directive.past
+        return bool(assignment and past and past.plan and past.plan != assignment.plan)
+
+    @property
+    def index(self) -> int:
+        return self._member.index
 
     @property
     def force(self) -> bool:
@@ -110,6 +133,14 @@ class Participant:
         self._processes.wait(lambda: self.ending or done(), every=every)
         if self.ending:
             raise Ending
+
+    def keep_trying(self, transfer: Callable[[], T]) -> T:
+        while True:
+            try:
+                return transfer()
+            except ConnectionError:
+                if self._processes.wait(lambda: self.ending, 0.5):
+                    raise Ending from None
 
     def reach(self, barrier: Barrier) -> None:
         self.say(self.report._replace(barrier=barrier))

@@ -26,6 +26,10 @@ def candidate_ports(run_id: str, allowed: tuple[int, ...]) -> list[int]:
     return [lowest + number % blocks * BLOCK for number in numbers]
 
 
+def variables_of(block: int) -> dict[str, str]:
+    return {"TRAINCTL_LEADER_PORT": str(block), "TRAINCTL_SPARE_PORT": str(block + SPARE)}
+
+
 class WorkerPorts:
     """The ports of a block that can be `MASTER_PORT`."""
 

@@ -16,9 +16,10 @@ from ..protocol.codec import decode
 from ..protocol.control import Directive, Handshake, Hello, Member, Personal, Report, Transfer
 from ..protocol.plan import Plan
 from . import wire
-from .coordinator import Coordinator, Ways
+from .coordinator import Coordinator
 from .desk import Desk
 from .ports import REHEARSAL, SPARE, WorkerPorts, candidate_ports
+from .run_state import Ways
 
 _LONGEST_REPORT = 4 << 20
 _HANDSHAKE_PATIENCE = 30.0
@@ -75,7 +76,7 @@ class Server:
         self.coordinator = Coordinator(
             plan, digest, own, ways, WorkerPorts(self.port, loopback), time.time
         )
-        self._desk = Desk(self.coordinator)
+        self._desk = Desk(self.coordinator, plan)
         self._clock = Clock()
         self._selector = selectors.DefaultSelector()
         self._strangers: dict[_Peer, None] = {}
@@ -211,9 +212,7 @@ class Server:
         return True
 
     def _publish(self, *also: _Peer) -> None:
-        directive, turn = self.coordinator.directive(), self.coordinator.turn()
-        if self._desk.survey:
-            directive = directive._replace(survey=self._desk.survey)
+        directive, turn = self._desk.added_to(self.coordinator.directive()), self.coordinator.turn()
         audience = list(also)
         if directive != self._directive:
             self._directive, self._packed = directive, wire.packed(directive)

@@ -1,4 +1,7 @@
-"""How a `once` step's result gets from the member that ran it to the others, through member 0."""
+"""How a `once` step's result gets from the member that ran it to the others, through member 0.
+
+The files that a client has sent to member 0 go the same way.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +14,15 @@ import socket
 from typing import IO, Iterator
 
 from .. import threads
+from ..files.blobs import Blobs, whole_file
 from ..protocol.codec import decode
 from ..protocol.control import StepResult, Transfer
 from . import wire
 from .link import Link
+from .participant import Participant
 
 _AT_ONCE = 8
+_PATIENCE = 60.0
 _CHUNK = 1 << 18
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.EFBIG, errno.ENOENT)
 
@@ -24,8 +30,9 @@ _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.EFBIG,
 class Depot:
     """Member 0's store of results, and the threads that hand them out."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, blobs: Blobs) -> None:
         self._folder = folder
+        self._blobs = blobs
         self._requests: queue.SimpleQueue[tuple[socket.socket, Transfer]] = queue.SimpleQueue()
         self._threads = 0
         self.results: dict[str, tuple[StepResult, str | None]] = {}
@@ -42,12 +49,14 @@ class Depot:
             connection, transfer = self._requests.get()
             # The other end tries again.
             with contextlib.suppress(OSError), connection:
-                connection.settimeout(60)
+                connection.settimeout(_PATIENCE)
                 if transfer.put:
                     self._take(connection, transfer.step)
                 elif transfer.step in self.results:
                     result, path = self.results[transfer.step]
                     _send(connection, result, path if transfer.whole or not result.shared else None)
+                elif path := self._blobs.find(transfer.step):
+                    _send(connection, StepResult({}, transfer.step, os.path.getsize(path)), path)
 
     def _take(self, connection: socket.socket, step: str) -> None:
         path = os.path.join(self._folder, f"outputs-{wire.nonce()}")
@@ -74,6 +83,19 @@ def get(link: Link, step: str, path: str, timeout: float, *, whole: bool) -> Ste
         connection.settimeout(timeout)
         with connection.makefile("rb") as stream:
             return _receive(stream, path, whole=whole)
+
+
+def obtain(run: Participant, blobs: Blobs, digest: str, folder: str) -> str:
+    """The path of a file that a client sent. If this member does not see it, member 0 gives it."""
+    own = os.path.join(folder, digest)
+    if found := blobs.find(digest) or (os.path.isfile(own) and own):
+        return found
+    if run.index == 0:
+        raise FileNotFoundError(f"{digest} is in none of {', '.join(blobs.folders)}")
+    os.makedirs(folder, exist_ok=True)
+    with whole_file(own) as draft:
+        run.keep_trying(lambda: get(run.link, digest, draft, _PATIENCE, whole=True))
+    return own
 
 
 def _send(connection: socket.socket, result: StepResult, path: str | None) -> None:

@@ -64,14 +64,14 @@ class Artifacts:
         )
         self._write("environment.txt", os.fsencode("".join(lines)))
 
-    def rescue(self, root: str, paths: list[str]) -> None:
+    def rescue(self, root: str, paths: list[str], attempt: int) -> None:
         """Keep the files that the job wrote outside `persist`, and say so."""
         if not paths:
             return
         names = ", ".join(paths[:5]) + (f" and {len(paths) - 5:,} more" if len(paths) > 5 else "")
         fate = "they will not outlast the node"
         if self._plan.output_lasts:
-            folder = os.path.join(self.folder, f"files-attempt{self._spool.attempt}")
+            folder = os.path.join(self.folder, f"files-attempt{attempt}")
             fate = f"they are kept in {folder}"
             for path in paths:
                 try:

@@ -7,21 +7,32 @@ import json
 import os
 import signal
 import sys
-from typing import Mapping, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
 from ..logs.secrets import TOKEN, Masker, read_secrets
 from ..protocol.codec import Json, decode, encode
 
 
-class _Saved(NamedTuple):
+class Whereabouts(NamedTuple):
+    """Where a member keeps what its visitors need."""
+
+    secrets: str
+    sealed: str | None
+    scratch: str
+    spool: str
+    output_dir: str
+    blobs: tuple[str, ...]
+
+
+class Saved(NamedTuple):
     """Where a job's processes run, and with what variables, less the secrets' values."""
 
     cwd: str
     env: Json
-    secrets: str
-    """The path from which those are read."""
     names: tuple[str, ...]
+    """Those of the secrets."""
     port: int
+    where: Whereabouts
 
 
 class Context(NamedTuple):
@@ -30,23 +41,21 @@ class Context(NamedTuple):
     env: dict[str, str]
     port: int
     token: str
+    where: Whereabouts
 
 
 def context_path(work: str, run_id: str, node: int) -> str:
     return os.path.join(work, f".context-{run_id}-{node}")
 
 
-def save_context(
-    path: str,
-    cwd: str,
-    env: Mapping[str, str],
-    masker: Masker,
-    secrets_path: str,
-    names: Sequence[str],
-    port: int,
-) -> None:
-    hidden = {name: masker.hide(text) for name, text in env.items() if name not in names}
-    context = _Saved(cwd, hidden, secrets_path, tuple(names), port)
+def guests_work(work: str) -> str:
+    """The `--work` of the runs in a hold."""
+    return os.path.join(work, "guest")
+
+
+def save_context(path: str, context: Saved, masker: Masker) -> None:
+    env = {name: masker.hide(text) for name, text in context.env.items()}
+    context = context._replace(env={name: env[name] for name in env if name not in context.names})
     with contextlib.suppress(OSError):
         with open(os.open(path + "~", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
             json.dump(encode(context), file)
@@ -57,8 +66,8 @@ def load_context(path: str) -> Context | None:
     """Also moves to the job's directory. Where no job runs, it says so and gives None."""
     try:
         with open(path) as file:
-            saved = decode(_Saved, json.load(file))
-        secrets = read_secrets(saved.secrets, saved.names)
+            saved = decode(Saved, json.load(file))
+        secrets = read_secrets(saved.where.secrets, saved.names, saved.where.sealed)
         os.chdir(saved.cwd)
     except OSError:
         print(
@@ -68,7 +77,7 @@ def load_context(path: str) -> Context | None:
     masker = Masker(secrets)
     env = {name: masker.reveal(text) for name, text in saved.env.items()}
     env.update({name: secrets[name] for name in saved.names if name in secrets})
-    return Context(env, saved.port, secrets.get(TOKEN, ""))
+    return Context(env, saved.port, secrets.get(TOKEN, ""), saved.where)
 
 
 def enter(context: Context, command: Sequence[str]) -> int:

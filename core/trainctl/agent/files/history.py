@@ -8,7 +8,7 @@ import json
 import os
 
 from ..protocol.control import Past
-from ..protocol.events import AttemptStart, Event, Restart
+from ..protocol.events import AttemptStart, Event, Restart, Updated
 from ..protocol.failures import SUSPENDED, Failure
 from ..protocol.layout import RunFolder
 from ..protocol.plan import Plan
@@ -27,6 +27,12 @@ class History:
         self._folder = RunFolder(plan.output_dir, plan.run_id)
         self._rehearsed = os.path.join(self._folder.history, "rehearsed")
         self._last_number = 0
+
+    def of(self, plan: Plan) -> History:
+        """The same history, which describes the run by another Plan."""
+        other = History(plan)
+        other._last_number = self._last_number
+        return other
 
     def describe(self, ref: str | None, index: str | None) -> None:
         """Write `run.json`, with the JSON in the file `ref`, and copy it to the folder `index`."""
@@ -74,6 +80,8 @@ class History:
             excused=start.excused,
             suspensions=start.suspensions,
             counted=start.counted if suspended else None,
+            plan=next((e.body.plan for e in events[::-1] if isinstance(e.body, Updated)), None),
+            code=start.code,
         )
 
     def success(self) -> Verdict | None:

@@ -6,7 +6,10 @@ import contextlib
 import errno
 import os
 import shutil
+import threading
+from typing import Sequence
 
+from .. import threads
 from ..logs.secrets import Masker
 from ..logs.spool import Spool
 from ..protocol.control import Member, Past
@@ -14,8 +17,11 @@ from ..protocol.failures import FaultError, cannot_run
 from ..protocol.plan import Plan
 from ..protocol.verdicts import Verdict
 from .artifacts import Artifacts
+from .blobs import keep_copies
 from .former_folders import FormerFolders
 from .history import History
+from .leftovers import discard, set_aside, take_back
+from .memo import Memo
 from .packs import PackError
 from .shared_folders import make_shared_folder
 from .storage import StalledError, Storage
@@ -34,6 +40,8 @@ class NodeFiles:
         storage: Storage,
         spool: Spool,
         masker: Masker,
+        *,
+        in_hold: bool,
     ) -> None:
         self._plan = plan
         self._member = member
@@ -47,7 +55,13 @@ class NodeFiles:
         self.artifacts = Artifacts(plan, member, spool, masker)
         self.jobs_scratch = os.path.join(scratch, "job")
         """Apart from the agent's own, as the job may empty it."""
-        os.makedirs(scratch, mode=0o700)
+        self.memo = Memo(self.workspace.root) if in_hold else None
+        self._packs: Sequence[str] = ()
+        self._keeping = threading.Lock()
+        self._carried: list[tuple[str, list[str], int]] = []
+        """Folders in which earlier Plans' workers left files: their paths, and the attempt."""
+        self._last_attempt = 0
+        os.makedirs(scratch, mode=0o700, exist_ok=in_hold)
         os.mkdir(self.jobs_scratch)
 
     def past(self, suspended: str | None) -> Past:
@@ -72,24 +86,73 @@ class NodeFiles:
             action = f"write to the output folder {self._plan.output_dir}"
             advice = "Set `output_root` to a place that the job may write to."
             raise self._cannot(action, error, advice) from error
+        if self.memo and self._plan.packs is not None:
+            self.memo.sweep({step.name for step in self._plan.steps if step.remembered})
+        self._unpack([os.path.join(blobs, digest) for digest in self._plan.packs or ()])
+        if self.memo:
+            self.memo.copies = self.workspace.copies
+            self.memo.save()
+
+    def switch_to(self, plan: Plan, packs: Sequence[str]) -> None:
+        """Begin with empty folders. The workers' own files return after the steps."""
+        shutil.rmtree(self.jobs_scratch, ignore_errors=True)
+        os.makedirs(self.jobs_scratch, exist_ok=True)
+        old, root = self.workspace, self.workspace.root
+        if plan.packs is not None:
+            old.unlink_persisted(True)
+            strays, aside = self._strays.finish(), set_aside(root)
+            discard(aside, old.copies)
+            self._carried.append((aside, strays, self._last_attempt))
+            self.workspace = Workspace(plan, root)
+        self._plan, self._strays = plan, Strays(root, self._spool.note)
+        self.history = self.history.of(plan)
+        self._unpack(packs)
+        if self.memo:
+            self.memo.steps, self.memo.copies = {}, self.workspace.copies
+            self.memo.save()
+
+    def _unpack(self, packs: Sequence[str]) -> None:
         try:
-            self.storage.call(lambda: self.workspace.unpack(blobs), bulk=True)
+            self.storage.call(lambda: self.workspace.unpack(packs), bulk=True)
         except (OSError, PackError) as error:
             raise self._cannot("set up the code", error) from error
+        self._packs = packs
+
+    def share_code(self) -> None:
+        """Member 0's part. Nothing waits for it until the end."""
+        if self._plan.snapshots_dir:
+            threads.start(self._keep_packs)
+
+    def _keep_packs(self) -> None:
+        with self._keeping, contextlib.suppress(OSError):
+            if self._plan.snapshots_dir and self._packs and self._member.index == 0:
+                keep_copies(self._packs, self._plan.snapshots_dir)
 
     def watch_for_strays(self) -> None:
         if self._plan.packs is not None:
             self._strays.watch()
+        carried, self._carried = self._carried, []
+        for aside, paths, attempt in carried:
+            if left := take_back(aside, self.workspace.root, paths):
+                self._spool.note(f"the update has put a file of its own in the place of {left[0]}")
+                self._rescue(aside, left, attempt)
+            discard(aside, {})
 
-    def restore_former_folders(self, attempt: int) -> None:
-        with contextlib.suppress(StalledError):
-            self.storage.call(lambda: self.former.restore(attempt), bulk=True)
+    def begin_attempt(self, attempt: int) -> None:
+        self._last_attempt = attempt
+        if self._plan.persist and self._plan.packs is not None:
+            with contextlib.suppress(StalledError):
+                self.storage.call(lambda: self.former.restore(attempt), bulk=True)
 
     def rescue_strays(self) -> None:
         """Also the last use of the storage before the verdict, which is to name one that stalls."""
-        root, strays = self.workspace.root, self._strays.finish()
+        for earlier in self._carried:
+            self._rescue(*earlier)
+        self._rescue(self.workspace.root, self._strays.finish(), self._spool.attempt)
+
+    def _rescue(self, root: str, strays: list[str], attempt: int) -> None:
         try:
-            self.storage.call(lambda: self.artifacts.rescue(root, strays), bulk=True)
+            self.storage.call(lambda: self.artifacts.rescue(root, strays, attempt), bulk=True)
         except StalledError as error:
             if strays:
                 self._spool.note(f"what the job wrote outside `persist` stays in {root}: {error}")
@@ -99,6 +162,7 @@ class NodeFiles:
         self.storage.settle()
         with contextlib.suppress(StalledError):
             self.storage.call(self.artifacts.copy_logs, bulk=True)
+            self.storage.call(self._keep_packs, bulk=True)
         with contextlib.suppress(StalledError):  # The job may have left links to the storage.
             self.storage.call(lambda: self._tidy(all_ended), bulk=True)
         shutil.rmtree(self._scratch, ignore_errors=True)
@@ -114,8 +178,8 @@ class NodeFiles:
         if not self._plan.persist or self._plan.packs is None or self.former.release():
             self.former.tidy()
             self.workspace.unlink_persisted(all_ended)
-        self._strays.remove_environments()
-        self.workspace.tidy()
+        if not self.memo:  # In a hold, the next run sees to that.
+            self.workspace.tidy()
 
     def _require_mount(self, variable: str, path: str) -> None:
         try:

@@ -47,6 +47,7 @@ class Strays:
 
     def remove_environments(self) -> None:
         """Those that hold nothing else, now that the last step has ended."""
+        dict(self._files())
         for folder in (os.path.join(self._root, name) for name in list(self._environments)):
             with contextlib.suppress(OSError):
                 if _OF_AN_ENVIRONMENT.issuperset(os.listdir(folder)):
@@ -96,6 +97,12 @@ class Strays:
                 elif entry.is_dir(follow_symlinks=False) and entry.name != "__pycache__":
                     is_cache = entry.name in _CACHES or entry.name.endswith(".egg-info")
                     yield from self._files(f"{folder}{entry.name}/", in_cache or is_cache)
+
+
+def is_environment(folder: str) -> bool:
+    """Whether a package manager has filled it."""
+    marks = (os.path.join(folder, name) for name in _MARKS)
+    return os.path.basename(folder) == "node_modules" or any(map(os.path.exists, marks))
 
 
 def _may_be_checkpoint(file: os.DirEntry[str]) -> bool:

@@ -6,10 +6,12 @@ import contextlib
 import os
 import shutil
 import time
-from typing import Iterator
+from typing import Callable, Iterator, Sequence
 
 from ..protocol.plan import Plan
+from .leftovers import discard
 from .packs import PackError, unpack
+from .strays import is_environment
 
 
 class Workspace:
@@ -20,20 +22,31 @@ class Workspace:
         self._ours = plan.packs is not None
         self.root = folder if self._ours else os.getcwd()
         self.cwd = os.path.normpath(os.path.join(self.root, plan.cwd))
-        self._copies: dict[str, int] = {}
+        self.copies: dict[str, int] = {}
+        """The time of each file that can be made again, by its path."""
+        self.code: frozenset[str] = frozenset()
+        """The paths that came in the packs."""
         self._links: list[str] = []
 
-    def unpack(self, blobs: str) -> None:
+    def unpack(self, packs: Sequence[str]) -> None:
+        """`packs` are paths, which end in their digests."""
         if self._ours:
-            os.makedirs(self.root)
+            os.makedirs(self.root, exist_ok=True)
             now = time.time()
-            for digest in self._plan.packs or ():
-                unpack(os.path.join(blobs, digest), digest, self.root, now)
-            self._copies = dict(self._files())
+            kept = self.files()
+            for path in packs:
+                unpack(path, os.path.basename(path), self.root, now)
+            closed = {
+                path
+                for path, at in kept
+                if not at and is_environment(os.path.join(self.root, path))
+            }
+            self.copies = dict(set(self._files("", closed.__contains__)) - kept)
+            self.code = frozenset(path for path, changed in self.copies.items() if changed)
         if not os.path.isdir(self.cwd):
             raise PackError(f"`code.cwd` is {self._plan.cwd!r}, and the code has no such folder")
         own = self.root if self._ours else None
-        self._links = self._link_persisted(self.cwd, self._plan.output_dir, own)
+        self._links += self._link_persisted(self.cwd, self._plan.output_dir, own)
 
     def copy_for_rehearsal(self, folder: str, output_dir: str) -> tuple[str, str]:
         """A throw-away root and working directory."""
@@ -77,7 +90,7 @@ class Workspace:
         """These files are a step's outputs, which can be made again."""
         for path in paths:
             with contextlib.suppress(OSError):
-                self._copies[path] = os.lstat(os.path.join(self.root, path)).st_mtime_ns
+                self.copies[path] = os.lstat(os.path.join(self.root, path)).st_mtime_ns
 
     def unlink_persisted(self, all_ended: bool) -> None:
         if self._ours or all_ended:  # Other nodes may share a folder that is not ours.
@@ -87,26 +100,21 @@ class Workspace:
 
     def tidy(self) -> None:
         """Remove what is only a copy. Anything else that the job left stays."""
-        if not self._ours:
-            return
-        for folder, subfolders, names in os.walk(self.root, topdown=False):
-            for name in (*names, *subfolders):
-                path = os.path.join(folder, name)
-                with contextlib.suppress(OSError):
-                    copy = (
-                        self._copies.get(path[len(self.root) + 1 :]) == os.lstat(path).st_mtime_ns
-                    )
-                    bytecode = name.endswith(".pyc") and folder.endswith("/__pycache__")
-                    if copy or bytecode:
-                        os.unlink(path)
-            with contextlib.suppress(OSError):
-                os.rmdir(folder)
+        if self._ours:
+            discard(self.root, self.copies)
 
-    def _files(self, folder: str = "") -> Iterator[tuple[str, int]]:
+    def files(self) -> set[tuple[str, int]]:
+        """Each path with its time, which is 0 for a folder. Environments are not entered."""
+        found = self._files("", lambda path: is_environment(os.path.join(self.root, path)))
+        return set(found) if self._ours else set()
+
+    def _files(self, folder: str, is_closed: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
         with contextlib.suppress(OSError), os.scandir(os.path.join(self.root, folder)) as entries:
             for entry in entries:
                 if not entry.is_dir(follow_symlinks=False):
                     with contextlib.suppress(OSError):
                         yield folder + entry.name, entry.stat(follow_symlinks=False).st_mtime_ns
                 elif entry.name != "__pycache__":
-                    yield from self._files(f"{folder}{entry.name}/")
+                    yield folder + entry.name, 0
+                    if not is_closed(folder + entry.name):
+                        yield from self._files(f"{folder}{entry.name}/", is_closed)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import re
 import selectors
 import threading
 import time
 from typing import Callable
 
 from .. import threads
+from . import bars
 from .secrets import Masker
 
 _READ = 1 << 16
@@ -19,8 +19,8 @@ _TAIL = 1 << 15
 _FLUSH_READS = 17
 _MOST_UNHEARD = 4 << 20
 # tqdm ends a bar's line only when it draws the next, which would put each step's time a step late.
-_BAR_END = re.compile(rb"(it/s|s/it)(, [^\]]*)?\] *(\x1b\[A)*$")
 _BAR_SETTLES = 0.05
+_SHOW_BAR_EVERY = 0.2
 
 Sink = Callable[[bytes, bytes], None]
 """Takes the lines' source and one or more whole lines."""
@@ -37,6 +37,8 @@ class Stream:
         self.tail = b""
         self.partial = b""
         self.after_return = False
+        self.bars: bars.Bars | None = None
+        """From its first carriage return."""
         self._lock = threading.Lock()
         self._listener: Callable[[bytes], None] | None = None
         self._unheard = bytearray()
@@ -61,8 +63,11 @@ class Pump:
     """The reader of every child's output, which hands it to a sink."""
 
     def __init__(self, sink: Sink, masker: Masker) -> None:
-        self._sink = sink
-        self._masker = masker
+        self.sink = sink
+        self.masker = masker
+        self.show_bar: Sink = lambda source, line: None
+        """Takes the states of progress bars, of which `sink` gets few."""
+        self._bar_due = 0.0
         self._lock = threading.Lock()
         self._selector = selectors.DefaultSelector()
         self._open_bars: dict[Stream, float] = {}
@@ -83,6 +88,8 @@ class Pump:
                 if not self._read(stream):
                     break
             self._finish_line(stream)
+            if stream.bars:
+                self._store(stream, stream.bars.finish())
             return stream.tail.decode(errors="replace")
 
     def _run(self) -> None:
@@ -119,20 +126,21 @@ class Pump:
         stream.after_return = data.endswith(b"\r")
         data = stream.partial + data
         if b"\r" in data:  # A progress bar's updates each become a line.
+            stream.bars = stream.bars or bars.Bars()
             data = data.replace(b"\r\n", b"\n").replace(b"\n\r", b"\n").lstrip(b"\r")
             data = data.replace(b"\r", b"\n")
         end = data.rfind(b"\n") + 1
         stream.partial = data[end:]
         if end:
-            self._emit(stream, self._masker.mask(data[:end]))
-        if len(stream.partial) > _LONGEST_LINE + self._masker.longest:
-            masked = self._masker.mask(stream.partial)
-            cut = max(0, len(masked) - self._masker.longest)  # The rest may begin a secret.
+            self._emit(stream, self.masker.mask(data[:end]))
+        if len(stream.partial) > _LONGEST_LINE + self.masker.longest:
+            masked = self.masker.mask(stream.partial)
+            cut = max(0, len(masked) - self.masker.longest)  # The rest may begin a secret.
             while cut and masked[cut : cut + 1] >= b"\x80" and len(masked) - cut < _READ // 2:
                 cut -= 1
             stream.partial = masked[cut:]
             self._emit(stream, masked[:cut] + b"\n")
-        if _BAR_END.search(stream.partial[-200:]):
+        if bars.END.search(stream.partial[-200:]):
             self._open_bars[stream] = time.monotonic()
         else:
             self._open_bars.pop(stream, None)
@@ -142,23 +150,34 @@ class Pump:
             if time.monotonic() >= drawn + _BAR_SETTLES:
                 self._finish_line(stream)
                 stream.after_return = True
+        for key in self._selector.get_map().values():
+            if key.data.bars:
+                self._store(key.data, key.data.bars.stalled())
 
     def _finish_line(self, stream: Stream) -> None:
         self._open_bars.pop(stream, None)
         if stream.partial:
-            self._emit(stream, self._masker.mask(stream.partial) + b"\n")
+            self._emit(stream, self.masker.mask(stream.partial) + b"\n")
             stream.partial = b""
 
     def _emit(self, stream: Stream, lines: bytes) -> None:
-        stream.tail = (stream.tail + lines)[-_TAIL:]
         stream.tell(lines)
-        if stream.source is not None:
+        self._store(stream, stream.bars.thin(lines) if stream.bars else lines)
+        if stream.bars and stream.source is not None:
+            bar, now = stream.bars.newest, time.monotonic()
+            if bar == b"" or (bar and now > self._bar_due):
+                stream.bars.newest, self._bar_due = None, now + _SHOW_BAR_EVERY
+                self.show_bar(stream.source.encode(), bar)
+
+    def _store(self, stream: Stream, lines: bytes) -> None:
+        stream.tail = (stream.tail + lines)[-_TAIL:]
+        if lines and stream.source is not None:
             # With its prefix, a run of empty lines grows forty times.
             while len(lines) > 4096 and lines.count(b"\n") > 8192:
                 middle = lines.index(b"\n", 4096) + 1
-                self._sink(stream.source.encode(), lines[:middle])
+                self.sink(stream.source.encode(), lines[:middle])
                 lines = lines[middle:]
-            self._sink(stream.source.encode(), lines)
+            self.sink(stream.source.encode(), lines)
 
 
 def prefixed(prefix: bytes, lines: bytes) -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import re
@@ -12,11 +13,19 @@ MASK = b"***"
 # Masking anything shorter would garble the log, and show the value by its context.
 _SHORTEST = 4
 _LONGEST_WHOLE = 4096
+_NONCE = 32
 _NEVER_ESCAPED = "[A-Za-z0-9_]+"
 
 
-def read_secrets(path: str, names: Iterable[str]) -> dict[str, str]:
-    """From a JSON file or a folder with a file a name; what is not there, from the environment."""
+def read_secrets(path: str, names: Iterable[str], sealed: str | None = None) -> dict[str, str]:
+    """From a JSON file or a folder with a file a name; what is not there, from the environment.
+
+    For a run in a hold those are the hold's, whose token opens the run's own in the file `sealed`.
+    """
+    if sealed:
+        with open(sealed, "rb") as binary:
+            nonce, data = binary.read(_NONCE), binary.read()
+        return dict(json.loads(_with_stream(read_secrets(path, ())[TOKEN], nonce, data)))
     names = [TOKEN, *names]
     secrets = {name: os.environ[name] for name in names if name in os.environ}
     if not os.path.isdir(path):
@@ -27,6 +36,18 @@ def read_secrets(path: str, names: Iterable[str]) -> dict[str, str]:
             with open(os.path.join(path, name), "rb") as binary:
                 secrets[name] = os.fsdecode(binary.read())
     return secrets
+
+
+def seal(secrets: Mapping[str, str], token: str) -> bytes:
+    """Secrets as they may cross the network and lie on a disk. Its digest guards it from change."""
+    nonce = os.urandom(_NONCE)
+    return nonce + _with_stream(token, nonce, json.dumps(dict(secrets)).encode())
+
+
+def _with_stream(token: str, nonce: bytes, data: bytes) -> bytes:
+    """SHAKE256 as a stream cipher, since the standard library has no other."""
+    stream = hashlib.shake_256(b"seal" + nonce + token.encode()).digest(len(data))
+    return bytes(one ^ other for one, other in zip(data, stream))
 
 
 class Spellings:

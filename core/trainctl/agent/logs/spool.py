@@ -10,6 +10,7 @@ import time
 from ..protocol.events import (
     STAMP_LENGTH,
     AttemptStart,
+    Bar,
     Body,
     Event,
     Note,
@@ -62,6 +63,7 @@ class Spool:
 
     def __init__(self, folder: str, node: int, masker: Masker, mirror: Mirror | None) -> None:
         os.makedirs(folder, exist_ok=True)
+        self.folder = folder
         self.attempt = 0
         self.requeues = 0
         self._node = node
@@ -71,6 +73,7 @@ class Spool:
         self._stem = os.path.join(folder, f"node{node}-{int(time.time() * 1000)}")
         self._events = _File(self._stem + ".events")
         self._logs: dict[int, _File] = {}
+        self._bar_file: int | None = None
         self._dropped = 0
         self._repeated: dict[type, bytes] = {}
         self._since_repeat = 0
@@ -96,6 +99,20 @@ class Spool:
                 self._dropped += lines.count(b"\n")
             if self._mirror and self._repeated:
                 self._repeat_events(lines.count(b"\n"))
+
+    def show_bar(self, source: bytes, text: bytes) -> None:
+        """Followers find it in a file that holds only the latest, or in the mirror."""
+        bar = Bar(source.decode(), text.decode(errors="replace"))
+        line = Event(bar, time.time(), self._node, self.attempt, self.requeues).line()
+        with self._lock:
+            if self._mirror:
+                self._mirror.add_bytes(line)
+                self._repeat_events(1)
+                return
+            with contextlib.suppress(OSError):
+                if self._bar_file is None:
+                    self._bar_file = os.open(self._stem + ".bar", os.O_WRONLY | os.O_CREAT, 0o666)
+                os.pwrite(self._bar_file, line, 0)
 
     def say(self, text: str) -> None:
         """Put the agent's own words in the log."""
@@ -133,6 +150,8 @@ class Spool:
     def close(self) -> None:
         with self._lock:
             self._release_reserve()
+            with contextlib.suppress(OSError):
+                os.unlink(self._stem + ".bar")
             for file in (self._events, *self._logs.values()):
                 file.close()
 

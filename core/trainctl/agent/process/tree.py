@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import signal
 import sys
@@ -131,3 +132,12 @@ def kill_descendants(groups: Container[int] = (), patience: float = 10.0) -> Non
         for process in left:
             send(process.pid, signal.SIGKILL)
         time.sleep(0.01)
+
+
+def kill_those_with(variable: str, value: str) -> None:
+    """On Linux, whatever was started with that variable, whoever its parent is."""
+    entry = os.fsencode(f"{variable}={value}")
+    for path in glob.glob("/proc/[0-9]*/environ"):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            if entry in file.read().split(b"\0"):
+                send(int(path.split("/")[2]), signal.SIGKILL)

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from .codec import Json
 from .events import Progress
 from .failures import Failure, Fault
-from .requests import Request, StackGroup
+from .plan import Revision
+from .requests import Pause, Request, StackGroup
 from .verdicts import Verdict
 
 
@@ -93,6 +94,8 @@ class Assignment(NamedTuple):
     nodes: int
     master: str | None = None
     """The address of the member that has rank 0."""
+    switches: int = 0
+    """How often the Plan has changed. Members prepare anew each time."""
 
 
 class Past(NamedTuple):
@@ -117,6 +120,31 @@ class Past(NamedTuple):
     counted: int | None = None
     """That of the last `AttemptStart`, where the scheduler may have suspended the job since."""
     blamed: tuple[str, ...] = ()
+    plan: str | None = None
+    """The digest of the Plan that stands. Any other is on trial."""
+    switches: int = 0
+    code: tuple[Revision, ...] = ()
+
+
+class Guest(NamedTuple):
+    """A run in a hold. `plan` and `secrets` are the digests of files that member 0 has."""
+
+    run: str
+    plan: str
+    secrets: str
+    nodes: int
+    stop: str = ""
+    """The first line for its agents' stop files."""
+    force: bool = False
+
+
+class Hold(NamedTuple):
+    """What a hold's members are to do."""
+
+    next_run: str
+    """The next guest's id is chosen ahead, so that its workers can be started ahead."""
+    guest: Guest | None = None
+    over: bool = False
 
 
 class Pairing(NamedTuple):
@@ -170,6 +198,8 @@ class Report(NamedTuple):
     rehearsing: bool = False
     rehearsed: bool = False
     progress: Progress = NO_PROGRESS
+    trained: int = -1
+    """The last attempt in which an update on trial has surely made a step."""
     stacks: Stacks | None = None
     survey: Survey | None = None
     tested: str = ""
@@ -183,6 +213,11 @@ class Report(NamedTuple):
     """The scheduler will replace this member alone, and the others go on."""
     stalled: bool = False
     """The output folder's storage does not answer it."""
+    pauses: tuple[Pause, ...] = ()
+    hosted: str = ""
+    """In a hold, the last guest of which nothing is left here."""
+    lost_guest: bool = False
+    """That guest's agent here ended without having agreed with the others."""
 
 
 class Hello(NamedTuple):
@@ -219,6 +254,7 @@ class Directive(NamedTuple):
     cause: Fault | None = None
     """Why the run is ending, unless it has succeeded."""
     verdict: Verdict | None = None
+    hold: Hold | None = None
 
     @property
     def ending(self) -> bool:
@@ -229,6 +265,7 @@ class Transfer(NamedTuple):
     """A request to get or put a `once` step's result, on a connection of its own."""
 
     step: str
+    """Or the digest of a file that a client has sent."""
     put: bool = False
     whole: bool = False
     """Send the pack even if shared storage has it."""

@@ -8,6 +8,7 @@ from typing import Any, Mapping, NamedTuple, Union
 
 from .codec import Json, decode, encode
 from .failures import Failure
+from .plan import Revision
 from .verdicts import Verdict
 
 STAMP_LENGTH = len("2026-01-01T00:00:00.000Z ")
@@ -73,6 +74,8 @@ class AttemptStart(NamedTuple):
     coordinator_host: str | None = None
     blamed: tuple[str, ...] = ()
     """The hosts that have been found at fault so far."""
+    code: tuple[Revision, ...] = ()
+    """The Plans that the attempts have run, in a run that has been updated."""
 
 
 class Progress(NamedTuple):
@@ -84,7 +87,43 @@ class Progress(NamedTuple):
     """When a worker last printed a new step."""
 
 
-Body = Union[Start, PhaseStart, StepStart, Exit, Note, Restart, AttemptStart, Progress, Verdict]
+class Updated(NamedTuple):
+    """An update has made its first step, so this Plan is the run's from now on."""
+
+    plan: str
+
+
+class Held(NamedTuple):
+    """What a hold's nodes are doing."""
+
+    until: float | None = None
+    idle_until: float | None = None
+    guest: str | None = None
+    """The run that uses them, or with `verdict`, the one that has just ended."""
+    verdict: Json | None = None
+
+
+class Bar(NamedTuple):
+    """A progress bar as it is just now. It is for followers, and is never stored."""
+
+    source: str
+    text: str
+
+
+Body = Union[
+    Start,
+    PhaseStart,
+    StepStart,
+    Exit,
+    Note,
+    Restart,
+    AttemptStart,
+    Progress,
+    Updated,
+    Held,
+    Bar,
+    Verdict,
+]
 
 _BODIES: dict[str, type[Body]] = {
     "start": Start,
@@ -95,6 +134,9 @@ _BODIES: dict[str, type[Body]] = {
     "restart": Restart,
     "attempt": AttemptStart,
     "progress": Progress,
+    "updated": Updated,
+    "held": Held,
+    "bar": Bar,
     "verdict": Verdict,
 }
 _TYPES = {kind: name for name, kind in _BODIES.items()}

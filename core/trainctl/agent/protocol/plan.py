@@ -26,6 +26,8 @@ class Step(NamedTuple):
     rehearsal: bool
     ends_run: bool
     origin: str
+    remembered: bool = False
+    """A hold runs it again only if its text or inputs have changed."""
 
 
 class Variable(NamedTuple):
@@ -61,6 +63,15 @@ class Rule(NamedTuple):
     advice: str
     echo: bool
     host_fault: bool = False
+
+
+class Revision(NamedTuple):
+    """A Plan that a run has had, by its digest, and the first attempt that ran it."""
+
+    attempt: int
+    plan: str
+    snapshot: str | None = None
+    commit: str | None = None
 
 
 class Plan(NamedTuple):
@@ -114,6 +125,13 @@ class Plan(NamedTuple):
     grace: float
     description: Json
     """What the run says of itself beside its artifacts. The agent only stores it."""
+    snapshot: str | None = None
+    commit: str | None = None
+    snapshots_dir: str | None = None
+    """Where the packs are kept for whoever repeats the run."""
+    debug: bool = False
+    idle: float | None = None
+    """Only a hold has it: for how long the nodes are kept while nothing runs."""
 
     @property
     def members(self) -> int:

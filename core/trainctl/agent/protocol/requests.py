@@ -1,23 +1,46 @@
 """What a client asks of a live job, and what it is told.
 
-The client has `Scheduler.exec` run `ASK` and a `Request` on node 0. The agent's `exec` knows that
-word: it proves the run's token to the coordinator, and prints the `Reply` after `REPLY_TAG`.
+The client has `Scheduler.exec` run one of the words below. They name no program: the agent's `exec`
+knows them, and one that is too old exits with 127.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-ASK = "trainctl-ask"
-"""It names no program, so an agent that takes no requests exits with 127."""
-REPLY_TAG = b"[reply] "
-"""A login shell or a container's runtime may print lines of its own."""
+from .failures import Failure
+
+SERVE = "trainctl-serve"
+"""Answer calls on the standard streams, one of which puts a `Request` to the coordinator."""
+DEBUG = "trainctl-debug"
+"""Join the standard streams to the debugger of the process whose id follows."""
+IN = "trainctl-in"
+"""In a hold: the rest of the command is for the run whose id follows."""
+
+RequestName = Literal["stacks", "pauses", "update", "trial", "offer", "start", "guest", "stop"]
+State = Literal["unknown", "stopping", "preparing", "running", "stands", "withdrawn", "ended"]
 
 
 class Request(NamedTuple):
-    """One thing that a client wants of the job."""
+    """One thing that a client wants of the job. control/desk.py says which fields each needs."""
 
-    name: str
+    name: RequestName
+    plan: str = ""
+    snapshot: str | None = None
+    commit: str | None = None
+    run: str = ""
+    secrets: str = ""
+    nodes: int = 0
+    force: bool = False
+
+
+class Pause(NamedTuple):
+    """A process that waits at `breakpoint()`."""
+
+    rank: int
+    node: int
+    pid: int
+    place: str
 
 
 class Collectives(NamedTuple):
@@ -49,3 +72,8 @@ class Reply(NamedTuple):
     groups: tuple[StackGroup, ...] = ()
     silent: tuple[int, ...] = ()
     """The members that have a seat, and gave no answer."""
+    pauses: tuple[Pause, ...] = ()
+    state: State = "unknown"
+    """That of an update, or of a run in a hold."""
+    failure: Failure | None = None
+    run: str = ""

@@ -25,13 +25,13 @@ def stopped(word: StopWord, node: int | None, signal_number: int) -> Fault:
     if word is StopWord.CANCELLED:
         return Fault(Grade.CANCEL, Failure("unknown", "the run was cancelled", exit_code=code))
     if word is StopWord.TIME_LIMIT:
-        advice = "Raise `time_limit`, or use `run --resume`."
+        advice = "Raise `time_limit`, or go on with `trainctl rerun --resume`."
         message = "the time limit was reached"
         return Fault(Grade.STOP, Failure("time_limit", message, advice=advice, exit_code=code))
     if word is StopWord.PREEMPTED:
         message, advice = (
             f"node {node} was preempted, or told to stop",
-            "Go on with `run --resume`.",
+            "Go on with `trainctl rerun --resume`.",
         )
         failure = Failure("preempted", message, node, advice=advice, exit_code=code)
         return Fault(Grade.STOP, failure, requeue=True)

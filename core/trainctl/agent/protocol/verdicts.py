@@ -6,6 +6,7 @@ import enum
 from typing import Literal, NamedTuple
 
 from .failures import CANNOT_RUN, Failure, Fault, Grade
+from .plan import Revision
 
 TIME_LIMIT_EXIT = 124
 REQUEUE_EXIT = 143
@@ -50,6 +51,7 @@ class Verdict(NamedTuple):
     """As in the last `AttemptStart`, unless that is too long to repeat."""
     absent: tuple[int, ...] = ()
     """The members without which the others went on, and for which nobody need wait."""
+    code: tuple[Revision, ...] = ()
 
     @property
     def outcome(self) -> Outcome:

@@ -23,7 +23,7 @@ from ..protocol.control import StepResult
 from ..protocol.layout import RunFolder
 from ..protocol.plan import Plan, Step
 
-_READ_UNASKED = r"CC|CXX|(C|CPP|CXX|LD|NVCC_?)FLAGS|\w+_ARCH_LIST|VIRTUAL_ENV|CONDA_PREFIX"
+READ_UNASKED = r"CC|CXX|(C|CPP|CXX|LD|NVCC_?)FLAGS|\w+_ARCH_LIST|VIRTUAL_ENV|CONDA_PREFIX"
 _OF_ONE_RUN = r"TRAINCTL_((FIRST_)?RUN_ID|ATTEMPT|(OUTPUT|ARTIFACTS|SCRATCH)_DIR|\w+_(ADDR|PORT))"
 SMALL = 8 << 20
 """Up to this size, a pack goes over the control connection."""
@@ -90,10 +90,10 @@ class Outputs:
             name: text.split(self._root)
             for name, text in sorted(env.items())
             if (name in named and not re.fullmatch(_OF_ONE_RUN, name))
-            or re.fullmatch(_READ_UNASKED, name)
+            or re.fullmatch(READ_UNASKED, name)
         }
         place = (plan.image, plan.machine, sys.platform, os.uname().machine, sys.version_info[:2])
-        files = [(path, self._fingerprint(path)) for path in inputs]
+        files = [(path, self.fingerprint(path)) for path in inputs]
         described = json.dumps([step.run, plan.cwd, step.outputs, place, variables, files])
         return hashlib.sha256(described.encode()).hexdigest()
 
@@ -108,7 +108,7 @@ class Outputs:
                 queue += behind
         return sorted(found)
 
-    def _fingerprint(self, path: str) -> str:
+    def fingerprint(self, path: str) -> str:
         full = os.path.join(self._root, path)
         if os.path.isfile(full):
             return file_digest(full)

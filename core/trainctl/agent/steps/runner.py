@@ -6,13 +6,12 @@ import contextlib
 import hashlib
 import os
 import signal
-from typing import Callable, Mapping, TypeVar
+from typing import Callable, Mapping
 
 from ..control import transfers
 from ..control.participant import Ending, Participant
+from ..files.node_files import NodeFiles
 from ..files.packs import PackError
-from ..files.workspace import Workspace
-from ..logs.secrets import Masker
 from ..logs.spool import Spool
 from ..process.diagnosis import diagnose, oom_kills
 from ..process.environment import Exports
@@ -24,8 +23,7 @@ from ..protocol.events import Exit, StepStart
 from ..protocol.failures import Fault, FaultError, Grade
 from ..protocol.plan import Step
 from .outputs import Outputs, is_glob
-
-T = TypeVar("T")
+from .remembering import Remembering
 
 _BAKED = "/opt/trainctl/baked"
 _NOT_A_COMMAND = (126, 127)
@@ -42,16 +40,16 @@ class Steps:
         node: Node,
         run: Participant,
         spool: Spool,
-        masker: Masker,
-        workspace: Workspace,
+        files: NodeFiles,
         outputs: Outputs,
         depot: transfers.Depot | None,
     ) -> None:
         self._node = node
         self._run = run
         self._spool = spool
-        self._masker = masker
-        self._workspace = workspace
+        self._masker = spool.masker
+        self._workspace = workspace = files.workspace
+        self._remembering = files.memo and Remembering(files.memo, node, workspace, outputs, spool)
         self._outputs = outputs
         self._depot = depot
 
@@ -66,7 +64,11 @@ class Steps:
             if produces := node.rank == 0:
                 self._produce(step)
             run.meet_at(barrier.next())
-            if self._depot and step.name not in self._depot.results and not produces:
+            if (
+                self._depot
+                and self._name_in_depot(step) not in self._depot.results
+                and not produces
+            ):
                 self._produce(step)  # It has replaced the member 0 that had the result.
             elif not produces:
                 self._receive(step)
@@ -194,20 +196,17 @@ class Steps:
         run.say(run.report._replace(turn=None))
 
     def _produce(self, step: Step) -> None:
-        """Get the step's result from the image, from the cache, or by running it."""
+        """Get the step's result, and pass it on to the cache and the other nodes."""
         node, outputs = self._node, self._outputs
         key = None
-        exports = self._from_image(step) if step.bake else None
-        if exports is None:
-            key = outputs.cache_key(step, node.environment.for_step())
-            if key and outputs.restore(key):
-                self._spool.say(
-                    f"step {step.name}: its inputs are unchanged, so it is taken from the cache"
-                )
-                key, exports = None, {}
-            else:
-                exports = self.execute(step, lambda: self._run.ending)
-                self._check_outputs(step)
+
+        def result() -> Exports:
+            nonlocal key
+            exports, key = self._result_of(step)
+            return exports
+
+        remembering = self._remembering if step.remembered else None
+        exports = remembering.result_of(step, result) if remembering else result()
         node.environment.absorb(exports)
         paths = outputs.matches(step.outputs)
         self._workspace.note_copies(paths)
@@ -220,6 +219,23 @@ class Steps:
         if shares:
             hidden = {name: text and self._portable(text) for name, text in exports.items()}
             self._give(step, outputs.share(path, digest, hidden), path)
+
+    def _result_of(self, step: Step) -> tuple[Exports, str | None]:
+        """From the image, from the cache, or by running it; and the key to cache it under."""
+        if step.bake and (exports := self._from_image(step)) is not None:
+            return exports, None
+        key = self._outputs.cache_key(step, self._node.environment.for_step())
+        if key and self._outputs.restore(key):
+            self._spool.say(
+                f"step {step.name}: its inputs are unchanged, so it is taken from the cache"
+            )
+            return {}, None
+        exports = self.execute(step, lambda: self._run.ending)
+        self._check_outputs(step)
+        return exports, key
+
+    def _name_in_depot(self, step: Step) -> str:
+        return f"{self._run.serving}/{step.name}"
 
     def _portable(self, text: str) -> list[str]:
         """A value, less the secrets and this node's own path to the code."""
@@ -255,18 +271,19 @@ class Steps:
 
     def _give(self, step: Step, result: StepResult, path: str | None) -> None:
         link, timeout = self._run.link, self._node.plan.node_timeout
+        name = self._name_in_depot(step)
         if self._depot:
-            self._depot.results[step.name] = (result, path)
+            self._depot.results[name] = (result, path)
         else:
-            self._keep_trying(lambda: transfers.put(link, step.name, result, path, timeout))
+            self._run.keep_trying(lambda: transfers.put(link, name, result, path, timeout))
 
     def _receive(self, step: Step) -> None:
         link, timeout = self._run.link, self._node.plan.node_timeout
         path = os.path.join(self._node.scratch, "incoming")
 
         def get(whole: bool) -> StepResult:
-            return self._keep_trying(
-                lambda: transfers.get(link, step.name, path, timeout, whole=whole)
+            return self._run.keep_trying(
+                lambda: transfers.get(link, self._name_in_depot(step), path, timeout, whole=whole)
             )
 
         result = get(whole=False)
@@ -283,11 +300,3 @@ class Steps:
         root, reveal = self._workspace.root, self._masker.reveal
         exports = {name: p and root.join(map(reveal, p)) for name, p in result.exports.items()}
         self._node.environment.absorb(exports)
-
-    def _keep_trying(self, transfer: Callable[[], T]) -> T:
-        while True:
-            try:
-                return transfer()
-            except ConnectionError:
-                if self._node.processes.wait(lambda: self._run.ending, 0.5):
-                    raise Ending from None

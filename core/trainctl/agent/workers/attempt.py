@@ -5,7 +5,6 @@ from __future__ import annotations
 import signal
 
 from ..control.participant import Participant
-from ..control.ports import WorkerPorts
 from ..files.node_files import NodeFiles
 from ..logs.spool import Spool
 from ..process import tree
@@ -19,8 +18,9 @@ from ..protocol.failures import Fault, Grade
 from ..protocol.plan import Step
 from .fence import Fence
 from .group import Workers
-from .hook_folder import HookFolder
+from .hook_folder import HookFolder, HookKind
 from .hooked_child import Launch
+from .pauses import pauses_in
 from .successors import Successors
 from .witness import Witness
 
@@ -47,10 +47,10 @@ class Attempt:
         self._services: dict[str, Child] = {}
         self._ended_services: list[Child] = []
         self._successors = successors
-        self._hook = HookFolder(node.scratch, node.plan)
+        self.hook = HookFolder(node.scratch, HookKind.of(node.plan, workspace.cwd))
         self._was_halted = self._is_stopping = False
         self._workers = Workers(node, workspace.cwd, number, run.directive.port, spool.note)
-        self._witness = Witness(node, run, spool, files, self._hook, self._workers, number)
+        self._witness = Witness(node, run, spool, files, self.hook, self._workers, number)
         self._grade: Grade | None = None
         """That of the fault which this node has reported."""
 
@@ -77,10 +77,14 @@ class Attempt:
             node.processes.on_wake = refresh
             self._successors.hear_out()
             self._witness.keep_dumps()
+            self._run.say(self._run.report._replace(pauses=()))
         if stuck:
             names = ", ".join(f"{process.name} ({process.pid})" for process in stuck[:5])
             loss = failures.lost(node.index, f"these cannot be killed: {names}")
             raise failures.FaultError(loss._replace(grade=Grade.FINAL))
+
+    def forecast(self, attempt: int, block: int) -> list[Launch]:
+        return self._workers.forecast(attempt, block, self.hook)
 
     def _halted(self) -> bool:
         run, assignment = self._run, self._run.directive.assignment
@@ -103,8 +107,8 @@ class Attempt:
                 self._services[service.name] = self._start_service(service)
         self._run.link.progress = self._workers.progress.latest
         successors = self._successors if node.plan.warm_start else None
-        if fault := self._workers.start(self._halted, (), self._hook, successors):
-            self._complain(fault)
+        if fault := self._workers.start(self._halted, (), self.hook, successors):
+            self._complain(fault._replace(grade=Grade.WORKER) if self._run.on_trial else fault)
 
     def _start_service(self, service: Step) -> Child:
         node = self._node
@@ -135,6 +139,8 @@ class Attempt:
 
     def _has_news(self) -> bool:
         self._tend_successors()
+        if self._node.plan.debug:
+            self._report_pauses()
         ended = any(child.code is not None for child in self._services.values())
         return (
             ended or self._workers.has_news() or self._witness.is_asked() or bool(self._diverged())
@@ -142,7 +148,9 @@ class Attempt:
 
     def _diverged(self) -> Fault | None:
         """Read the workers' new lines. Gives the fault of a NaN loss until one is reported."""
-        fault = self._workers.progress.read()
+        run, fault = self._run, self._workers.progress.read()
+        if run.on_trial and self._workers.progress.trains and run.report.trained != self._number:
+            run.say(run.report._replace(trained=self._number))
         return fault if self._grade in (None, Grade.ECHO) else None
 
     def _log_exits(self) -> list[tuple[int, Child]]:
@@ -164,13 +172,20 @@ class Attempt:
         self._spool.note(f"service {name} exited with code {child.code}; the job goes on")
 
     def _tend_successors(self) -> None:
-        def forecast() -> list[Launch]:
-            port = WorkerPorts(self._run.link.port, False).first_choice(self._number + 1)
-            return self._workers.forecast(port, self._hook)
-
         if self._node.plan.warm_start:
-            progress = self._workers.progress
-            self._successors.tend(lambda: progress.latest().step is not None, forecast)
+            self._successors.tend(
+                lambda: self._workers.progress.latest().step is not None,
+                lambda: self.forecast(self._number + 1, self._run.link.port),
+            )
+
+    def _report_pauses(self) -> None:
+        node, run = self._node, self._run
+        pauses = pauses_in(node.scratch, node.index, self._workspace.root)
+        pauses = tuple(p._replace(place=self._spool.masker.mask_text(p.place)) for p in pauses)
+        for pause in sorted(set(pauses) - set(run.report.pauses)):
+            attach = f"trainctl debug {node.plan.run_id} --rank {pause.rank}"
+            self._spool.say(f"rank {pause.rank} waits at {pause.place}; attach with `{attach}`")
+        run.say(run.report._replace(pauses=pauses))
 
     def _stop(self, spare: set[int]) -> list[tree.Process]:
         node, run, workers = self._node, self._run, self._workers

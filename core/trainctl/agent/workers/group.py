@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
 import shutil
 import signal
 from typing import TYPE_CHECKING, Callable, Sequence
 
+from ..control.ports import WorkerPorts, variables_of
 from ..process import tree
 from ..process.children import Child
 from ..process.diagnosis import diagnose, oom_kills
@@ -82,12 +85,16 @@ class Workers:
         self._unseen = dict(self.children)
         return None
 
-    def forecast(self, port: int, hook: HookFolder) -> list[Launch]:
-        """How the next attempt's workers will be started, if no rank moves and `port` is free."""
-        attempt = str(self._attempt + 1)
-        changed = {"TRAINCTL_ATTEMPT": attempt, "MASTER_PORT": str(port)}
+    def forecast(self, attempt: int, block: int, hook: HookFolder) -> list[Launch]:
+        """How that attempt's workers will start, if no rank moves and the ports there are free."""
+        port = WorkerPorts(block, False).first_choice(attempt)
+        changed = {
+            "TRAINCTL_ATTEMPT": str(attempt),
+            "MASTER_PORT": str(port),
+            **variables_of(block),
+        }
         if self._node.plan.launcher != "none":
-            changed["TORCHELASTIC_RESTART_COUNT"] = attempt
+            changed["TORCHELASTIC_RESTART_COUNT"] = str(attempt)
         return self._launches(changed, (), hook)
 
     def _launches(
@@ -231,8 +238,7 @@ class Workers:
             if wrapper.needs and not shutil.which(wrapper.needs, path=path):
                 self._note(f"{wrapper.needs} is not installed, so {wrapper.name} is left out")
                 continue
-            script = write_script(node.scratch, f"wrapper{len(usable)}", wrapper.run)
-            usable.append((wrapper.ranks, bash(script)))
+            usable.append((wrapper.ranks, bash(write_wrapper(node.scratch, wrapper.run))))
         return usable
 
     def _launcher_fault(self, child: Child) -> Fault:
@@ -245,6 +251,14 @@ class Workers:
             advice = "Install torch on the nodes, or use `launcher: direct`."
             return Fault(Grade.FINAL, failure._replace(advice=advice))
         return found.with_failure(failure)
+
+
+def write_wrapper(scratch: str, text: str) -> str:
+    """Named by its text, so that a successor under another is known by its words."""
+    path = os.path.join(scratch, f"wrapper-{hashlib.sha256(os.fsencode(text)).hexdigest()[:12]}")
+    return (
+        path + ".sh" if os.path.exists(path + ".sh") else write_script(*os.path.split(path), text)
+    )
 
 
 def _word(word: str | Expand, env: dict[str, str]) -> str:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Any, Sequence
+from typing import Any, NamedTuple, Sequence
 
 from ..protocol.plan import Plan
 from .hook.channel import SUCCESSOR, VARIABLE
+from .hook.debugging import DEBUGGING
 from .hook.flight_recorder import DUMPS
 from .hook.sampling import NO_THREAD
 from .python_command import may_load_hook, names_pythonpath, needs_one_thread
 
 _PACKAGE = "_trainctl_hook"
-_ALWAYS = ("__init__", "channel", "flight_recorder", "sampling")
+_ALWAYS = ("__init__", "channel", "debugging", "flight_recorder", "sampling")
 _TO_WARM = (
     *("handover", "libraries", "loading", "process"),
     *("recording", "successor", "surroundings", "warming"),
@@ -44,23 +45,45 @@ _start()
 """
 
 
-class HookFolder:
-    """A member's copy of the hook. Its workers keep their stacks and dumps there too."""
+class HookKind(NamedTuple):
+    """What a Plan asks of the hook."""
 
-    def __init__(self, scratch: str, plan: Plan) -> None:
-        self.path = os.path.join(scratch, "hook")
-        self.dumps = os.path.join(self.path, DUMPS)
-        self._needed = bool(plan.hang_timeout or plan.step_timeout)
-        if os.path.exists(self.dumps):  # An earlier attempt has made it.
+    warm: bool
+    needed: bool
+    one_thread: bool
+    debug: bool
+
+    @staticmethod
+    def of(plan: Plan, cwd: str) -> HookKind:
+        words = [word if isinstance(word, str) else word.expand for word in plan.command]
+        needed = bool(plan.hang_timeout or plan.step_timeout or plan.debug)
+        return HookKind(plan.warm_start, needed, needs_one_thread(words, cwd), plan.debug)
+
+
+class HookFolder:
+    """A member's copy of the hook. Its workers keep their stacks there too."""
+
+    def __init__(self, scratch: str, kind: HookKind) -> None:
+        # Named by its kind, so that a successor which loaded another is known by its PYTHONPATH.
+        self.path = os.path.join(scratch, "hook" + "".join(str(int(flag)) for flag in kind))
+        self.dumps = os.path.join(scratch, DUMPS)
+        self.kind = kind
+        self._needed = kind.needed
+        if os.path.exists(
+            os.path.join(self.path, "sitecustomize.py")
+        ):  # An earlier attempt has made it.
             return
         os.makedirs(os.path.join(self.path, _PACKAGE), exist_ok=True)
-        for name in (*_ALWAYS, *(_TO_WARM if plan.warm_start else ())):
+        for name in (*_ALWAYS, *(_TO_WARM if kind.warm else ())):
             self._write(f"{_PACKAGE}/{name}.py", _source(f"hook/{name}.py"))
         text = _SITECUSTOMIZE.format(
             variable=VARIABLE, successor=SUCCESSOR, package=_PACKAGE, hide=not self._needed
         )
+        for name, is_set in ((NO_THREAD, kind.one_thread), (DEBUGGING, kind.debug)):
+            if is_set:
+                self._write(name, b"")
+        os.makedirs(self.dumps, exist_ok=True)
         self._write("sitecustomize.py", text.encode())
-        os.mkdir(self.dumps)
 
     def enable(self, env: dict[str, str], command: Sequence[str], cwd: str) -> bool:
         """False if it is left out. Unless hangs are watched for, it must not change the job."""
@@ -70,8 +93,6 @@ class HookFolder:
                 return False
             if not paths and names_pythonpath(command, cwd):  # It may act on that being unset.
                 return False
-        if needs_one_thread(command, cwd):
-            self._write(NO_THREAD, b"")
         env["PYTHONPATH"] = os.pathsep.join(filter(None, (self.path, paths)))
         return True
 

@@ -31,6 +31,8 @@ _READINGS = 50
 """Of a flood of steps, the last few tell all there is to know."""
 _PATIENCE = 0.5
 _REST = 5.0
+_STEADY_BAR = 20.0
+"""A bar with no loss may be that of a data set, until it has moved for so long."""
 
 
 class _Worker:
@@ -40,15 +42,27 @@ class _Worker:
         self.rank = rank
         self.stream = stream
         self.counter = StepCounter()
+        self.trains = False
+        """It has printed a loss or a higher step. One alone may only say where it resumes."""
+        self._first: dict[int | None, tuple[int, float]] = {}
+        """The first step of its lines and of each bar, and when that came."""
 
-    def advances(self, readings: Iterable[Reading]) -> bool:
+    def advances(self, readings: Iterable[Reading], now: float) -> bool:
         advanced = False
         for reading in readings:
             before = self.counter.step
             if taken := self.counter.take(reading):
                 # Without its bar, Hugging Face's Trainer shows its steps only by their losses.
                 advanced |= taken.of_trainer if taken.step is None else taken.step != before
+                self._weigh(taken, now)
         return advanced
+
+    def _weigh(self, reading: Reading, now: float) -> None:
+        self.trains |= reading.loss is not None and math.isfinite(reading.loss)
+        if reading.step is not None:
+            step, since = self._first.setdefault(reading.bar, (reading.step, now))
+            is_steady = reading.bar is None or now > since + _STEADY_BAR
+            self.trains |= is_steady and reading.step > step
 
 
 class WorkerProgress:
@@ -74,6 +88,12 @@ class WorkerProgress:
         worker = _Worker(rank, stream)
         self._workers.append(worker)
         stream.listen(functools.partial(self._set_aside, worker))
+
+    @property
+    def trains(self) -> bool:
+        """Whether a step has surely been made. What the user's own pattern finds is one."""
+        by_pattern = self._pattern and self._progress.advanced
+        return bool(by_pattern) or any(each.trains for each in self._workers)
 
     def latest(self) -> Progress:
         """For any thread."""
@@ -126,7 +146,8 @@ class WorkerProgress:
             chunks = (lines for each, lines in reversed(unread) if each is worker)
             lines = (line for chunk in chunks for line in step_lines(chunk, self._pattern))
             readings = filter(None, (read_line(line, self._pattern) for line in lines))
-            if worker.advances(reversed(list(itertools.islice(readings, _READINGS)))):
+            newest = list(itertools.islice(readings, _READINGS))
+            if worker.advances(reversed(newest), self._node.processes.clock.now()):
                 advanced.append(worker)
         if advanced:
             steps = [each.counter.step for each in advanced if each.counter.step is not None]

@@ -27,11 +27,17 @@ _LOOK_AT_MEMORY_EVERY = 1.0
 class Successors:
     """One member's successors, by local rank. They outlast the attempt that starts them."""
 
-    def __init__(self, node: Node, spool: Spool) -> None:
+    def __init__(self, node: Node, spool: Spool, inherited: dict[int, HookedChild] | None) -> None:
+        """A run in a hold has `inherited` those that were started ahead of it, if only none."""
+        self._in_hold = inherited is not None
         self._node = node
         self._spool = spool
         self._workers: dict[int, HookedChild] = {}
-        self._waiting: dict[int, HookedChild] = {}
+        self._waiting = inherited or {}
+        self._direct: dict[int, bool] = {}
+        """Whether each worker's Python has only shells above it, once that is known."""
+        self.lessons: dict[int, list[Import]] = {}
+        """What may be imported ahead for each worker of the last attempt."""
         self._settled: set[int] = set()
         """Those whose next start is known to be cold, as a note has said."""
         self._barred: set[str] = set()
@@ -72,13 +78,19 @@ class Successors:
 
     def tend(self, has_stepped: Callable[[], bool], forecast: Callable[[], list[Launch]]) -> None:
         """Called whenever a running attempt waits. `forecast` gives the next one's launches."""
+        for local_rank in self._waiting.keys() - self._workers.keys():
+            self._end(local_rank)
+        for local_rank, worker in self._workers.items():
+            if worker.python and worker.child.code is None and local_rank not in self._direct:
+                self._direct[local_rank] = self._has_only_shells_above(worker)
         for local_rank, each in (*self._workers.items(), *self._waiting.items()):
             self._take_complaints(local_rank, each)
         for local_rank, successor in list(self._waiting.items()):
             if successor.child.code is not None:
                 self._give_up(local_rank, _death_of(successor))
         lacking = self._workers.keys() - self._waiting.keys() - self._settled
-        if lacking and (self._is_quiet() or has_stepped()):
+        may_restart = self._node.plan.restarts or not self._in_hold
+        if lacking and may_restart and (self._is_quiet() or has_stepped()):
             launches = forecast()
             for local_rank in sorted(lacking):
                 self._start(local_rank, launches[local_rank])
@@ -94,7 +106,9 @@ class Successors:
         for local_rank, worker in self._workers.items():
             worker.hear_out()
             self._take_complaints(local_rank, worker)
+        self.lessons = {rank: self._allowed(rank) for rank, known in self._direct.items() if known}
         self._workers.clear()
+        self._direct.clear()
 
     def dismiss(self) -> None:
         """End those that wait."""
@@ -152,7 +166,7 @@ class Successors:
     def _release(self, successor: HookedChild, launch: Launch) -> None:
         stream = successor.child.stream
         if printed := self._node.processes.pump.flush(stream):  # by its wrappers and libraries
-            self._spool.write(launch.source.encode(), printed.encode())
+            self._spool.write(launch.source.encode(), self._spool.masker.mask(printed.encode()))
         stream.source = launch.source
         late = {name: launch.env[name] for name in _UNFORESEEABLE if name in launch.env}
         successor.send(channel.RELEASE, late)
@@ -193,7 +207,8 @@ class Successors:
         """Once, as it is mostly true of every worker and every attempt."""
         if text not in self._noted:
             self._noted.add(text)
-            self._spool.note(f"warm_start: {text}")
+            # A hold has it on unasked, so there it is no cause for a warning.
+            (self._spool.say if self._in_hold else self._spool.note)(f"warm_start: {text}")
 
 
 def _unfitness(successor: HookedChild, launch: Launch) -> str | None:

@@ -16,6 +16,7 @@ from trainctl.model.machine import LOCAL, Options
 from trainctl.planning.resolve.backend_layers import gather
 from trainctl.planning.resolve.command import worker_command
 from trainctl.planning.resolve.place import Place, choose_place
+from trainctl.planning.resolve.written import Written
 from trainctl.registry import Registry
 from trainctl.scheduler import Scheduler
 from trainctl.snapshot import redact_url
@@ -36,6 +37,11 @@ class Resolved(NamedTuple):
     command: tuple[str | Expand, ...]
     warnings: list[str]
     registry: Registry
+    written: Written
+
+    def with_keys(self, **keys: Any) -> Resolved:
+        """For what a command changes of a job. The run is still described as it was given."""
+        return self._replace(job=attrs.evolve(self.job, **keys))
 
 
 def resolve(
@@ -53,17 +59,18 @@ def resolve(
     settled = settle(
         gathered.site, gathered.own, recipe.root, local=place.scheduler.family == LOCAL
     )
-    words = _words(args, recipe)
+    words, name = _words(args, recipe), gathered.backend.value.name
     return Resolved(
-        job=_without_logins(settled.job),
+        job=without_logins(settled.job),
         settled=settled,
         place=place,
-        backend=gathered.backend.value.name,
+        backend=name,
         target=target,
         args=tuple(words),
         command=worker_command(settled.job.run, words, settled.keys["run"].where),
         warnings=gathered.warnings,
         registry=registry,
+        written=Written(recipe, name, target, options or {}, set or {}, words),
     )
 
 
@@ -86,7 +93,7 @@ def _words(args: Sequence[Any], recipe: Recipe) -> list[str]:
     return [str(node.value) for node in nodes]
 
 
-def _without_logins(job: Job) -> Job:
+def without_logins(job: Job) -> Job:
     """The job with no password or token left in its git URLs."""
 
     def redacted(source: S) -> S:

@@ -8,12 +8,11 @@ import os
 import re
 import signal
 import ssl
-import sys
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from trainctl import TrainctlError, UnreachableError
+from trainctl import Streams, TrainctlError, UnreachableError
 from trainctl_k8s.client.api import CONNECT_SECONDS, Api
 from trainctl_k8s.client.kinds import POD, dig
 
@@ -147,22 +146,22 @@ def _exit_code(status: dict[str, Any]) -> int:
     raise error(f"the command could not be run in the pod: {said}")
 
 
-def attach(channel: ExecChannel, *, tty: bool) -> int:
-    """Join the command to this process's standard streams, and give its exit code."""
+def attach(channel: ExecChannel, *, tty: bool = False, streams: Streams = (0, 1, 2)) -> int:
+    """Join the command to those streams, and give its exit code."""
+    source = os.dup(streams[0])  # The thread below may outlive the caller's own.
 
     def forward_input() -> None:
-        with contextlib.suppress(UnreachableError):
+        with contextlib.suppress(UnreachableError), open(source, "rb", buffering=0) as file:
             with contextlib.suppress(OSError):
-                while data := os.read(0, 1 << 16):
+                while data := file.read(1 << 16):
                     channel.send(data)
             channel.close_stdin()
 
     with contextlib.closing(channel), _terminal(channel) if tty else contextlib.nullcontext():
         threading.Thread(target=forward_input, daemon=True).start()
         for stream, data in channel.output():
-            file = (sys.stdout if stream == STDOUT else sys.stderr).buffer
-            file.write(data)
-            file.flush()
+            with open(streams[stream], "wb", closefd=False) as file:
+                file.write(data)
     return channel.exit_code or 0
 
 

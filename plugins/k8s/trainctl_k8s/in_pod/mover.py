@@ -143,5 +143,12 @@ def serve() -> None:
             answer({"result": result})
 
 
+def run() -> None:
+    """Run the program that follows, as `python3 -c` would."""
+    threading.Thread(target=keep_beating, daemon=True).start()
+    program, sys.argv[1:] = sys.argv[2], sys.argv[3:]
+    exec(program, {"__name__": "__main__"})
+
+
 if __name__ == "__main__":
-    {"wait": wait, "serve": serve}[sys.argv[1]]()
+    {"wait": wait, "serve": serve, "run": run}[sys.argv[1]]()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -29,6 +30,11 @@ class LogsSoFar:
         self._folder = tempfile.TemporaryDirectory(prefix="trainctl-logs-")
         self._path = Path(self._folder.name)
         self._reader: SpoolReader | None = None
+        self._last: tuple[int, Callable[[bytes], int]] | None = None
+
+    def skip_to_last(self, count: int, counted: Callable[[bytes], int]) -> None:
+        """It spares stored logs. Those of pods are kept short by their kubelets."""
+        self._last = count, counted
 
     def poll(self) -> bytes:
         return next(self.drain(), b"")
@@ -104,12 +110,31 @@ class LogsSoFar:
                 is_whole = writer and writer in whole and not writer.status.get("restartCount")
                 if writer and (is_whole or not writer.verdict):
                     continue
+                stored = SpoolReader(_StoredLog(mover, path, size))
+                if self._last:
+                    stored.skip_to_last(*self._last)
                 with open(self._path / match[1], "wb") as file:
-                    file.writelines(mover.read(path, size))
+                    file.writelines(stored.drain())
                 if writer and self._file(writer).name != match[1]:
                     self._file(writer).unlink(missing_ok=True)
                 found.add(node)
         return found
+
+
+class _StoredLog:
+    """One log on lasting storage, as `SpoolFiles`."""
+
+    def __init__(self, mover: Mover, path: str, size: int) -> None:
+        self._mover, self._path, self._size = mover, path, size
+
+    def sizes(self) -> Mapping[str, int]:
+        return {posixpath.basename(self._path): self._size}
+
+    def read(self, ranges: Mapping[str, tuple[int, int]]) -> Mapping[str, bytes]:
+        return {
+            name: b"".join(self._mover.read(self._path, offset, offset + length))
+            for name, (offset, length) in ranges.items()
+        }
 
 
 def _spans(pod: Pod, moment: float) -> bool:

@@ -114,9 +114,16 @@ class Mover:
         """The size of each stored log, by path."""
         return dict(self._connected(_call, "logs", artifacts)[0])
 
-    def read(self, path: str, size: int) -> Iterator[bytes]:
-        for offset in range(0, size, _READ):
-            yield self._connected(_call, "read", path, offset, _READ)[1]
+    def read(self, path: str, start: int, end: int) -> Iterator[bytes]:
+        for offset in range(start, end, _READ):
+            yield self._connected(_call, "read", path, offset, min(_READ, end - offset))[1]
+
+    def python(self, program: str, argument: str) -> ExecChannel:
+        """Start a program, for as long as which the pod stays."""
+        from trainctl_k8s.client.exec_channel import ExecChannel
+
+        command = [*mover_command("run"), program, argument]
+        return ExecChannel(self._api, self._pod, MOVER_CONTAINER, command, timeout=None)
 
     def gather(self, folder: str, *, prefix: str = "", suffix: str) -> list[bytes]:
         """The contents of a folder's small text files."""

@@ -145,7 +145,7 @@ def _deactivated(workload: Json, evicted: str | None) -> Wait:
     reason = f"Kueue has deactivated its Workload {workload['metadata']['name']}"
     reason += f": {evicted}" if evicted else ""
     advice = (
-        "`trainctl run --resume` goes on in its output folder. To leave more time to reactivate "
+        "`trainctl rerun --resume` goes on in its output folder. To leave more time to reactivate "
         "a Workload, raise stuck_timeout."
     )
     failure = Failure(kind="unschedulable", message=reason, advice=advice)

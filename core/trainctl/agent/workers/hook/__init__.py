@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import sys
 
-from . import channel, sampling
+from . import channel, debugging, sampling
 
 
 def start(folder: str, hide: bool) -> None:
@@ -19,6 +19,7 @@ def start(folder: str, hide: bool) -> None:
     if role:
         from . import warming
     sampling.start(folder)
+    debugging.start(folder)
     _leave_no_trace(folder, hide and "RANK" in os.environ)
     this = sys.modules.pop("sitecustomize")
     try:

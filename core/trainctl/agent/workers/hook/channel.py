@@ -26,6 +26,8 @@ BAR = "bar"
 """To the agent: a library's name, and why it must not be imported ahead."""
 NOTE = "note"
 """To the agent: a warning for the user."""
+HURRY = "hurry"
+"""To a successor: no worker runs, so it need not rest."""
 RELEASE = "release"
 """To a successor, with the variables that could not be foreseen: run the program."""
 

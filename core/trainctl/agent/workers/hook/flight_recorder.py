@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 DUMPS = "flight-recorder"
-"""The folder, within the hook's, from which the agent takes the dumps."""
+"""The folder, beside the hook's, from which the agent takes the dumps."""
 _RECORDERS = ("_dump_nccl_trace", "_dump_fr_trace")
 _VARIABLES = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
 _DEFAULT_GROUP = "0"
@@ -54,7 +54,7 @@ def dump(folder: str) -> None:
 
 
 def _prefix(folder: str) -> str:
-    return f"{folder}/{DUMPS}/rank_"
+    return f"{os.path.dirname(folder)}/{DUMPS}/rank_"
 
 
 def _function(name: str) -> Any:

@@ -79,14 +79,16 @@ class Handover:
             if wanted := self._hidden.get(spec.name):
                 self._give_until(wanted)
                 if (os.getpid(), _thread.get_ident()) == self._main:
-                    self._check(wanted.package, wanted.setting)
+                    self._check(wanted)
                 self._give_next()
                 self._give_later_parts()
             self._ahead.discard(spec.name)
         return sys.modules.get(spec.name)
 
-    def _check(self, package: str, expected: Setting) -> None:
-        changed = ", ".join(differences(expected, self._surroundings.setting())[:5])
+    def _check(self, wanted: Prepared) -> None:
+        package, setting = wanted.package, self._surroundings.setting()
+        copies = [f"copy of {name}" for name in _shadowed(wanted)]
+        changed = ", ".join([*copies, *differences(wanted.setting, setting)][:5])
         if not changed:
             return
         reason = f"what the program sets before importing it differs between attempts ({changed})"
@@ -118,3 +120,15 @@ class Handover:
         self._hidden = {name: each for name, each in self._hidden.items() if each is not prepared}
         for effects in prepared.effects:
             self._surroundings.repeat(effects)
+
+
+def _shadowed(prepared: Prepared) -> list[str]:
+    """The packages of which the code now has a copy of its own, as when one is being patched."""
+    finder = sys.modules["_frozen_importlib_external"].PathFinder
+    code, names = os.environ.get("TRAINCTL_CODE_DIR"), []
+    for name in sorted(prepared.brought) if code else ():
+        origin = getattr(finder.find_spec(name), "origin", None)
+        is_own = origin and os.path.realpath(origin).startswith(f"{os.path.realpath(code or '')}/")
+        if is_own and origin != getattr(prepared.modules.get(name), "__file__", origin):
+            names.append(name)
+    return names

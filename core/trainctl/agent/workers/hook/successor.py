@@ -51,6 +51,7 @@ class Successor:
         self._versions: dict[str, tuple[int, int] | None] = {}
         """The files of the libraries and their folders, as they were when imported."""
         self._rested = 0.0
+        self._hurries = False
         self._late_variables: dict[str, str] | None = None
         """They come with the release."""
         self._restore_rank_for_killing = first_to_be_killed()
@@ -67,8 +68,10 @@ class Successor:
             note = "a worker starts cold, as the installed packages have changed"
             channel.send(self._descriptor, channel.NOTE, note)
             self._start_cold()
-        for path in set(sys.path_importer_cache) - finders:  # They remember what folders held.
-            del sys.path_importer_cache[path]
+        code = self._launched_with.get("TRAINCTL_CODE_DIR", "")
+        for path in list(sys.path_importer_cache):  # They remember what folders held.
+            if path not in finders or (code and path.startswith(code)):
+                del sys.path_importer_cache[path]
         self._surroundings.reset(self._late_variables)
         Handover(self._descriptor, self._surroundings, self._prepared, self._start_cold)
 
@@ -99,7 +102,7 @@ class Successor:
             for path in {site, spec.origin or site} - self._versions.keys():
                 self._versions[path] = _version(path)
         worked = time.process_time() - self._rested
-        if worked > _WORK:
+        if worked > _WORK and not self._hurries:
             until = time.monotonic() + worked * _REST_PER_WORK
             while self._late_variables is None and (left := until - time.monotonic()) > 0:
                 self._listen(left)
@@ -115,6 +118,8 @@ class Successor:
                 os._exit(1)
             if message[0] == channel.RELEASE:
                 self._late_variables = message[1]
+            elif message[0] == channel.HURRY:
+                self._hurries = True
             else:
                 self._wanted.append((message[1], message[2]))
 

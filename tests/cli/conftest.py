@@ -1,0 +1,1 @@
+from cli.terminals import terminal  # noqa: F401
