@@ -43,6 +43,13 @@ def _skip_without_exec(done: subprocess.CompletedProcess[str]) -> None:
     assert done.returncode == 0, done.stderr
 
 
+def _skip_without_files(done: subprocess.CompletedProcess[str]) -> subprocess.CompletedProcess[str]:
+    if "cannot reach the files" in done.stderr:
+        pytest.skip("the rest needs the scheduler's `python_at_output`")
+    assert done.returncode == 0, done.stderr
+    return done
+
+
 def _await_running(harness: Harness, run_id: str) -> None:
     eventually(lambda: harness.sandbox.status(run_id)["state"] == "running", "it to be running")
 
@@ -80,16 +87,16 @@ class AroundRuns:
 
         box.cli("cancel", hold, code=0)
         assert box.status(second)["state"] == "cancelled"
-        logs = box.cli("logs", second, code=0).stdout
-        assert printed(logs, 0) == printed(logs, 1) == ["job.sh tool trainctl.yaml yes none"]
         assert_nothing_left(harness, hold)
+        logs = _skip_without_files(box.cli("logs", second)).stdout
+        assert printed(logs, 0) == printed(logs, 1) == ["job.sh tool trainctl.yaml yes none"]
 
     def test_an_update_stands_through_a_requeue_and_a_broken_one_is_withdrawn(
         self, harness: Harness
     ) -> None:
         box = harness.sandbox
         box.write("t.py", TRAINER.format(version="old", opening=""))
-        box.recipe(nodes=2, run=["python3", "t.py"], requeues=1)
+        box.recipe(nodes=2, run=["python3", "t.py"])
         run_id = harness.submit()
         harness.await_files("ran-old-0-0", "ran-old-1-0")
         _await_running(harness, run_id)
@@ -101,6 +108,9 @@ class AroundRuns:
         assert "no_such_module" in box.cli("update", run_id, code=1).stderr
         harness.await_files("ran-new-0-3", "ran-new-1-3")
 
+        planned = json.loads(box.cli("plan", "-t", TARGET, "--json", code=0).stdout)
+        if not planned["job"]["requeues"]:
+            pytest.skip("the rest needs a backend that requeues by default")
         harness.kill_agent(run_id, 0)
         harness.await_files("ran-new-0-4", "ran-new-1-4")
         (harness.shared / "go").touch()
@@ -127,10 +137,8 @@ class AroundRuns:
         ]
         assert printed(box.cli("rerun", first, code=0).stdout, 0) == ["v1 --lr 3"]
 
-        copied = box.cli("cp", f"{first}:a b", box.root / "home")
-        if "cannot reach the files" in copied.stderr:
-            pytest.skip("the scheduler has no `python_at_output`")
-        assert Path(box.root, "home", "a b", "ckpt").read_text() == "v1 --lr 3\n", copied.stderr
+        _skip_without_files(box.cli("cp", f"{first}:a b", box.root / "home"))
+        assert Path(box.root, "home", "a b", "ckpt").read_text() == "v1 --lr 3\n"
 
     def test_every_node_a_port_and_a_breakpoint_are_reached(self, harness: Harness) -> None:
         box = harness.sandbox

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import sys
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 from ..protocol.plan import Plan
 from .hook.channel import SUCCESSOR, VARIABLE
@@ -64,26 +66,23 @@ class HookFolder:
     """A member's copy of the hook. Its workers keep their stacks there too."""
 
     def __init__(self, scratch: str, kind: HookKind) -> None:
-        # Named by its kind, so that a successor which loaded another is known by its PYTHONPATH.
-        self.path = os.path.join(scratch, "hook" + "".join(str(int(flag)) for flag in kind))
+        # Its name tells a successor that loaded a hook of another kind, by its PYTHONPATH.
+        flags = kind.needed, kind.one_thread, kind.debug
+        self.path = os.path.join(scratch, "hook" + "".join(str(int(flag)) for flag in flags))
         self.dumps = os.path.join(scratch, DUMPS)
         self.kind = kind
         self._needed = kind.needed
-        if os.path.exists(
-            os.path.join(self.path, "sitecustomize.py")
-        ):  # An earlier attempt has made it.
-            return
-        os.makedirs(os.path.join(self.path, _PACKAGE), exist_ok=True)
+        for folder in (os.path.join(self.path, _PACKAGE), self.dumps):
+            os.makedirs(folder, exist_ok=True)
         for name in (*_ALWAYS, *(_TO_WARM if kind.warm else ())):
-            self._write(f"{_PACKAGE}/{name}.py", _source(f"hook/{name}.py"))
+            self._add(f"{_PACKAGE}/{name}.py", functools.partial(_source, f"hook/{name}.py"))
         text = _SITECUSTOMIZE.format(
             variable=VARIABLE, successor=SUCCESSOR, package=_PACKAGE, hide=not self._needed
         )
+        self._add("sitecustomize.py", text.encode)
         for name, is_set in ((NO_THREAD, kind.one_thread), (DEBUGGING, kind.debug)):
             if is_set:
-                self._write(name, b"")
-        os.makedirs(self.dumps, exist_ok=True)
-        self._write("sitecustomize.py", text.encode())
+                self._add(name, bytes)
 
     def enable(self, env: dict[str, str], command: Sequence[str], cwd: str) -> bool:
         """False if it is left out. Unless hangs are watched for, it must not change the job."""
@@ -96,9 +95,10 @@ class HookFolder:
         env["PYTHONPATH"] = os.pathsep.join(filter(None, (self.path, paths)))
         return True
 
-    def _write(self, name: str, data: bytes) -> None:
-        with open(os.path.join(self.path, name), "wb") as file:
-            file.write(data)
+    def _add(self, name: str, content: Callable[[], bytes]) -> None:
+        """Unless an earlier attempt has, as its successors may be reading it."""
+        with contextlib.suppress(FileExistsError), open(f"{self.path}/{name}", "xb") as file:
+            file.write(content())
 
 
 def _source(name: str) -> bytes:
