@@ -12,6 +12,8 @@ import trainctl
 from agent.scripts import UP, codes
 from trainctl.agent.process import guardian
 
+pytestmark = pytest.mark.examples
+
 BUG = """
 import importlib, os
 module, kind, method = {where!r}.split(":")

@@ -11,6 +11,8 @@ from agent.scripts import AWAIT_GO, FIRST_ATTEMPT_WAITS, UP
 from trainctl.testing import eventually
 from trainctl.testing.scripts import assert_nothing_left
 
+pytestmark = pytest.mark.examples
+
 
 def parent(pid):
     return int(Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()[1])

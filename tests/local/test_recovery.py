@@ -4,6 +4,8 @@ import pytest
 
 from trainctl.testing.scripts import FOREVER, printed
 
+pytestmark = pytest.mark.examples
+
 ALL_STARTED = 'touch "$SHARED/up$TRAINCTL_ATTEMPT-$RANK"; until [ "$(ls "$SHARED" | grep -c "^up$TRAINCTL_ATTEMPT-")" = "$WORLD_SIZE" ]; do sleep 0.05; done'  # noqa: E501
 
 

@@ -16,6 +16,8 @@ from local.harness import LocalHarness
 from trainctl.builtin.uv import on_node
 from trainctl.testing import eventually
 
+pytestmark = pytest.mark.examples
+
 WAITING = "waiting for the node that builds"
 
 
