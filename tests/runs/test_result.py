@@ -59,6 +59,23 @@ CASES = {
         {},
         LOST,
     ),
+    "the program's failure ended the job, and a replacement that was still joining": (
+        [
+            failure("step", 137, agreed=False, node=1, time=5),
+            failure("preempted", 143, agreed=False, requeue=True, requeues=1, attempt=1),
+        ],
+        {},
+        ("failed", 137, "step"),
+    ),
+    "but not if a later attempt began": (
+        [
+            failure("step", 137, agreed=False, node=1, time=5),
+            event("attempt", hosts=[], started=1, failures=[], requeues=1, attempt=1, time=7),
+            failure("preempted", 143, agreed=False, requeue=True, requeues=1, attempt=1),
+        ],
+        {},
+        ("failed", 143, "preempted"),
+    ),
     "a requeue that never started": (
         [failure("preempted", 143)],
         {"requeues": 1},
@@ -267,3 +284,9 @@ def test_a_cancel_that_no_agent_saw_has_the_usual_exit_code():
         "cancelled",
         143,
     )
+
+
+def test_a_replacement_that_only_repeats_a_success_is_no_attempt():
+    events = [success(), success(node=3, attempt=1, requeues=1, time=12)]
+    status = status_of(INFO, Observation(state="ended", events=events))
+    assert (status.state, status.attempts, status.failures) == ("succeeded", 1, ())

@@ -38,7 +38,7 @@ class Attempts:
         """`events` are oldest first."""
         self.events = events
         self.current = _not_superseded(self.events)
-        self.count = max(map(_attempts_so_far, self.current), default=0)
+        self.count = max(map(_attempts_so_far, _without_repeats(self.current)), default=0)
         self.requeues = max((event.requeues for event in self.current), default=0)
         """How often the job had been requeued when its agents last ran."""
         self._nodes = nodes
@@ -165,6 +165,13 @@ def _not_superseded(events: Sequence[Event]) -> list[Event]:
     """
     last = max((event.time for event in events if _is_agreed(event)), default=0)
     return [event for event in events if _is_agreed(event) or event.time >= last]
+
+
+def _without_repeats(events: Sequence[Event]) -> list[Event]:
+    """A replacement that comes after a success only repeats it, under an attempt of its own."""
+    successes = [e for e, v in of_kind(Verdict, events) if v.agreed and v.state == "succeeded"]
+    repeats = set(map(id, successes[1:]))
+    return [event for event in events if id(event) not in repeats]
 
 
 def _is_agreed(event: Event) -> bool:

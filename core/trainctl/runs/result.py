@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from trainctl.agent.protocol.events import Event, Held
+from trainctl.agent.protocol.events import AttemptStart, Event, Held
 from trainctl.agent.protocol.failures import CANNOT_RUN
 from trainctl.agent.protocol.verdicts import Verdict
 from trainctl.model.fields import format_duration
@@ -158,7 +158,7 @@ def _deciding_verdict(attempts: Attempts, requeues: int) -> tuple[Event, Verdict
 
     verdicts = (pair for pair in of_kind(Verdict, attempts.current) if counts(*pair))
     best = max(verdicts, key=authority, default=None)
-    return best and (_own_account(attempts, *best) or best)
+    return best and (_own_account(attempts, *best) or _before_the_stop(attempts, best[1]) or best)
 
 
 def _own_account(attempts: Attempts, at: Event, theirs: Verdict) -> tuple[Event, Verdict] | None:
@@ -168,6 +168,18 @@ def _own_account(attempts: Attempts, at: Event, theirs: Verdict) -> tuple[Event,
     for event, verdict in of_kind(Verdict, attempts.events):
         is_the_lost = (event.node, event.attempt) == (theirs.failure.node, at.attempt)
         if is_the_lost and verdict.failure and verdict.failure.kind == "unknown":
+            return event, verdict
+    return None
+
+
+def _before_the_stop(attempts: Attempts, last: Verdict) -> tuple[Event, Verdict] | None:
+    """The program's failure that ended the job, and with it a replacement that had run nothing."""
+    if last.agreed or not last.failure or last.failure.kind != "preempted":
+        return None
+    begun = max((event.time for event, _ in of_kind(AttemptStart, attempts.events)), default=0)
+    for event, verdict in of_kind(Verdict, attempts.events):
+        is_final = verdict.state == "failed" and not verdict.requeue and event.time > begun
+        if is_final and verdict.failure and _is_the_programs(public_failure(verdict.failure)):
             return event, verdict
     return None
 
