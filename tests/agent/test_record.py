@@ -11,6 +11,8 @@ import trainctl
 from agent.scripts import AWAIT_GO, FIRST_ATTEMPT_WAITS, UP, codes
 from trainctl.testing import eventually
 
+pytestmark = pytest.mark.examples
+
 REVERSED_SEATS = """
 from trainctl_agent.control.seating import Seating
 Seating.propose = lambda *args, propose=Seating.propose: propose(*args)[::-1]

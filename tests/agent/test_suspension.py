@@ -12,6 +12,8 @@ from trainctl.agent.protocol.stops import StopWord, stopped
 from trainctl.agent.protocol.verdicts import verdict_on
 from trainctl.testing.scripts import FOREVER, READY
 
+pytestmark = pytest.mark.examples
+
 TERM, LOSS = stopped(StopWord.PREEMPTED, 1, 15), lost(1, "gone")
 WHOLE = (0, AttemptStart(("a", "b"), coordinator_host="a"))
 

@@ -11,6 +11,8 @@ from aws.rig import planned, variables
 from trainctl import UsageError
 from trainctl.testing import eventually
 
+pytestmark = pytest.mark.examples
+
 CACHE = "NEURON_COMPILE_CACHE_URL"
 
 

@@ -10,6 +10,8 @@ from agent.scripts import AWAIT_GO, UP
 from trainctl.testing import eventually
 from trainctl.testing.scripts import printed
 
+pytestmark = pytest.mark.examples
+
 
 def test_a_helper_that_outlives_the_program_is_named(harness):
     script = f"bash -c 'trap \"\" TERM; {UP}; {AWAIT_GO}' &\n"
