@@ -87,6 +87,11 @@ def differences(a: Description, b: Description) -> list[Difference]:
     return list(_differing("", settings(a), settings(b)))
 
 
+def listed(found: Iterable[Difference]) -> str:
+    """For a message: each on an indented line of its own."""
+    return "".join(f"\n  {each}" for each in found)
+
+
 def under(key: str, names: Iterable[str]) -> bool:
     """Whether it is one of these dotted keys, or lies within one."""
     return any(f"{key}.".replace("[", ".").startswith(f"{name}.") for name in names)

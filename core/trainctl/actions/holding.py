@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import attrs
 
-from trainctl.actions.comparing import Difference, differences, under
+from trainctl.actions.comparing import Difference, differences, listed, under
 from trainctl.actions.files import Description
 from trainctl.actions.starting import refuse_masks, resolve_written, written_of
 from trainctl.agent.protocol.layout import new_run_id
@@ -175,7 +175,7 @@ class Host:
     def _unfit(self, found: list[Difference]) -> UsageError:
         return UsageError(
             f"this run needs other nodes than hold {self._id} has:"
-            + "".join(f"\n  {each}" for each in found)
+            + listed(found)
             + "\nRun it without --in, or make another hold."
         )
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from trainctl.actions.comparing import differences, under
+from trainctl.actions.comparing import differences, listed, under
 from trainctl.actions.files import description_of, snapshot_of
 from trainctl.actions.starting import refuse_masks, start, written_of
 from trainctl.agent.files.packs import unpack
@@ -55,9 +55,9 @@ def rerun(
         asked = [*changes.set, *(f"options.{name}" for name in changes.options), "args"]
         found = differences(described, plan.description)
         if unasked := [each for each in found if not under(each.key, [*asked, *_SAID_ELSEWHERE])]:
-            listed = "".join(f"\n  {each}" for each in unasked)
             catalog.warn(
-                f"the target now gives other settings than run {earlier.info.id} had:{listed}"
+                f"the target now gives other settings than run {earlier.info.id} had:"
+                + listed(unasked)
             )
 
     with contextlib.ExitStack() as stack:
@@ -83,7 +83,7 @@ def warn_of_differences(earlier: Tracker, plan: Plan, catalog: Catalog) -> None:
     if found := [each for each in found if not under(each.key, _SAID_ELSEWHERE)]:
         catalog.warn(
             f"this run differs from {earlier.info.id}, whose folder it goes on in:"
-            + "".join(f"\n  {each}" for each in found)
+            + listed(found)
             + f"\n`trainctl rerun --resume {earlier.info.id}` goes on exactly as that one ran."
         )
 

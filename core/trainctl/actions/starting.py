@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from trainctl.errors import UsageError
+from trainctl.planning.description import MASK
 from trainctl.planning.planner import name_run
 from trainctl.planning.resolve.job import Resolved, resolve
 from trainctl.planning.resolve.written import Written
@@ -20,9 +21,6 @@ if TYPE_CHECKING:
     from trainctl.actions.files import Description
     from trainctl.model.plan import Plan
     from trainctl.snapshot import Snapshot
-
-
-_MASK = "***"
 
 
 def start(
@@ -82,11 +80,11 @@ def written_of(run: Tracker, description: Description) -> Written:
 def refuse_masks(earlier: Tracker, described: Description, plan: Plan) -> None:
     """Only where the job would get the mask: a key that was given again has none."""
     used = (plan.command, plan.user_env, plan.steps, plan.services, plan.options, plan.job.image)
-    is_masked = described["written"]["masked"] and _MASK in repr(plan.description["written"])
-    if is_masked and any(_MASK in text for text in texts_in(used)):
+    is_masked = described["written"]["masked"] and MASK in repr(plan.description["written"])
+    if is_masked and any(MASK in text for text in texts_in(used)):
         raise UsageError(
             f"{earlier.info.id} had a login or a secret in its recipe or its flags, which was "
-            f"stored as {_MASK}. Give that key again with --set, or list it under `secrets`."
+            f"stored as {MASK}. Give that key again with --set, or list it under `secrets`."
         )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from trainctl.actions.comparing import differences, under
+from trainctl.actions.comparing import differences, listed, under
 from trainctl.actions.files import description_of
 from trainctl.actions.holding import as_guest, require_same_agent
 from trainctl.actions.starting import refuse_masks, resolve_written, written_of
@@ -102,7 +102,7 @@ def _plan(
     if fixed := [each for each in found if not under(each.key, _OF_AN_ATTEMPT)]:
         raise UsageError(
             f"run {info.id} cannot change these while it runs:"
-            + "".join(f"\n  {each}" for each in fixed)
+            + listed(fixed)
             + f"\nPut them back, or cancel it and use `trainctl run --resume {info.id}`."
         )
     for warning in plan.warnings:

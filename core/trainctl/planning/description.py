@@ -16,7 +16,7 @@ from trainctl.planning.resolve.job import Resolved, without_logins
 from trainctl.planning.secrets import sought_values
 from trainctl.registry import own_version
 
-_MASK = "***"
+MASK = "***"
 _SHORTEST_MASKED = 4  # as in the job's output
 # The second form is a password with a bare slash in it, told from a port by not being a number.
 # What comes before an image's digest is no login.
@@ -64,7 +64,7 @@ def _masked(data: Any, secrets: Sequence[str]) -> Any:
     if not isinstance(data, str):
         return data
     for secret in secrets:
-        data = data.replace(secret, _MASK)
+        data = data.replace(secret, MASK)
     return re.sub(_LOGIN, _without_login, data) if "://" in data else data
 
 
@@ -73,4 +73,4 @@ def _without_login(url: re.Match[str]) -> str:
     # A lone name is a token on the web. Elsewhere it is an ssh user, or a storage container.
     is_name = ":" not in login and not scheme.lower().startswith("http")
     is_filled_in_later = re.fullmatch(f"([^:]{{0,16}}:|{_VARIABLE}:)?{_VARIABLE}", login)
-    return url[0] if is_name or is_filled_in_later else f"{scheme}://{_MASK}@"
+    return url[0] if is_name or is_filled_in_later else f"{scheme}://{MASK}@"

@@ -34,14 +34,15 @@ class Remembering:
 
     def result_of(self, step: Step, produce: Callable[[], Exports]) -> Exports:
         memo, masker = self._memo, self._spool.masker
-        key, known = self._key(step, self._node.environment.for_step()), memo.steps.get(step.name)
+        env = self._node.environment.for_step()
+        key, known = self._key(step, env), memo.steps.get(step.name)
         if known and known.key == key:
             self._spool.say(f"step {step.name} is unchanged in this hold, so it is skipped")
             return {name: text and masker.reveal(text) for name, text in known.exports.items()}
         memo.forget(step.name)
         memo.save()
         before, groups = self._workspace.files(), self._node.processes.groups()
-        scratch = self._node.environment.for_step().get("TRAINCTL_SCRATCH_DIR", "")
+        scratch = env.get("TRAINCTL_SCRATCH_DIR", "")
         staged = _names_in(scratch)
         exports = produce()
         after = dict(self._workspace.files())
