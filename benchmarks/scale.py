@@ -65,7 +65,7 @@ class _Peer:
     def await_directive(self, wanted: Callable[[Directive], bool]) -> None:
         while not wanted(self._directive):
             line = self._lines.readline()
-            if line != b"\n":
+            if line.startswith(b"["):
                 self._directive = wire.parse_directive(line)[1]
 
     def close(self) -> None:

@@ -24,7 +24,17 @@ if TYPE_CHECKING:
     from trainctl.home import state_home
     from trainctl.hookspecs import hookimpl
     from trainctl.model.fields import Duration, LocalPath, option
-    from trainctl.model.items import EnvVar, Label, Mount, Piece, Problem, Rule, Step, Wrapper
+    from trainctl.model.items import (
+        EnvVar,
+        Label,
+        Mount,
+        Piece,
+        Problem,
+        Ready,
+        Rule,
+        Step,
+        Wrapper,
+    )
     from trainctl.model.job import Expand, Job
     from trainctl.model.machine import Backend, Devices, GpuVendor, Machine, Options
     from trainctl.model.plan import Context, Plan, Site
@@ -75,6 +85,7 @@ __all__ = [
     "Plan",
     "Problem",
     "Progress",
+    "Ready",
     "Recipe",
     "Ref",
     "Registry",

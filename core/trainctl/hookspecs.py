@@ -1,7 +1,8 @@
 """The hooks. Each is pure, and returns a list of frozen values or None.
 
 The registration hooks are asked of every installed plugin. The others are asked of core and then
-of the plugins that the backend, scheduler, machine, target and recipe select, in that order.
+of the plugins that the backend, scheduler, machine, target and recipe select, in that order. In a
+job with roles, `validate`, `environment`, `services` and `launch` are asked for each role.
 """
 
 from __future__ import annotations
@@ -56,7 +57,7 @@ def trainctl_resources(ctx: Context) -> Iterable[Mount | Label | Piece] | None:
 
 @hookspec
 def trainctl_services(ctx: Context) -> Iterable[Step] | None:
-    """Programs that run beside the workers and are stopped with them."""
+    """Programs that run beside the workers and are stopped once those have gone on every node."""
 
 
 @hookspec

@@ -102,7 +102,7 @@ def _differing(key: str, a: Any, b: Any) -> Iterator[Difference]:
         for name in {**a, **b}:
             if name != "origin" or key == "env":
                 yield from _differing(f"{key}.{name}".lstrip("."), a.get(name), b.get(name))
-    elif _are_maps(a) and _are_maps(b) and key not in ("run", "args"):
+    elif _are_maps(a) and _are_maps(b) and key.rpartition(".")[2] not in ("run", "args"):
         for number, pair in enumerate(itertools.zip_longest(a, b)):
             yield from _differing(f"{key}[{number}]", *pair)
     elif a != b:

@@ -37,9 +37,10 @@ def exec_all(run: Tracker, command: Sequence[str], write: Write) -> list[int]:
         return list(pool.map(on, range(run.info.members)))
 
 
-def pauses_of(run: Tracker) -> Sequence[Pause]:
+def pauses_of(run: Tracker, role: str | None = None) -> Sequence[Pause]:
+    run.check_roles([role] if role else ())
     run.require_running("debug")
-    return run.ask(Request("pauses")).pauses
+    return [pause for pause in run.ask(Request("pauses")).pauses if role in (None, pause.role)]
 
 
 def chosen_pause(run: Tracker, pauses: Sequence[Pause], rank: int | None) -> Pause:

@@ -61,13 +61,19 @@ class Run:
         node: Numbers = None,
         tail: int | None = None,
         attempt: int | None = None,
+        role: str | Sequence[str] | None = None,
     ) -> Iterator[LogLine]:
         """The output so far, or its last `tail` lines; with `follow`, until the run ends.
 
         `attempt` counts from 1.
         """
         updates = self._tracker.updates(
-            following=follow, ranks=_listed(rank), nodes=_listed(node), tail=tail, attempt=attempt
+            following=follow,
+            ranks=_listed(rank),
+            nodes=_listed(node),
+            roles=_listed(role),
+            tail=tail,
+            attempt=attempt,
         )
         for update in updates:
             yield from parse_lines(update.lines, self._tracker.record.procs_per_node)
@@ -89,18 +95,18 @@ class Run:
 
         return exec_all(self._tracker, _words(command), write)
 
-    def paused(self) -> dict[int, str]:
+    def paused(self, role: str | None = None) -> dict[int, str]:
         """Where each rank waits at `breakpoint()`, as `FILE:LINE`."""
         from trainctl.actions.entering import pauses_of
 
-        return {pause.rank: pause.place for pause in pauses_of(self._tracker)}
+        return {pause.rank: pause.place for pause in pauses_of(self._tracker, role)}
 
-    def debug(self, rank: int | None = None, *, tty: bool = False) -> int:
+    def debug(self, rank: int | None = None, *, role: str | None = None, tty: bool = False) -> int:
         """Join this process's streams to a waiting rank's debugger; by default the lowest's."""
         from trainctl.actions.entering import attach, chosen_pause, pauses_of
 
         run = self._tracker
-        return attach(run, chosen_pause(run, pauses_of(run), rank), tty=tty)
+        return attach(run, chosen_pause(run, pauses_of(run, role), rank), tty=tty)
 
     def forward(self, port: int, local: int | None = None, *, node: int = 0) -> Forward:
         """Make a node's port reachable on loopback, at the result's `port`, until its `close`."""
@@ -212,5 +218,5 @@ def _words(command: Sequence[str]) -> Sequence[str]:
     return command
 
 
-def _listed(numbers: Numbers) -> Sequence[int]:
-    return [numbers] if isinstance(numbers, int) else numbers or ()
+def _listed(given: Any) -> Sequence[Any]:
+    return [given] if isinstance(given, int | str) else given or ()

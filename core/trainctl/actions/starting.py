@@ -79,7 +79,15 @@ def written_of(run: Tracker, description: Description) -> Written:
 
 def refuse_masks(earlier: Tracker, described: Description, plan: Plan) -> None:
     """Only where the job would get the mask: a key that was given again has none."""
-    used = (plan.command, plan.user_env, plan.steps, plan.services, plan.options, plan.job.image)
+    used = (
+        plan.command,
+        plan.user_env,
+        plan.steps,
+        plan.services,
+        plan.roles,
+        plan.options,
+        plan.job.image,
+    )
     is_masked = described["written"]["masked"] and MASK in repr(plan.description["written"])
     if is_masked and any(MASK in text for text in texts_in(used)):
         raise UsageError(

@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from trainctl.actions.comparing import differences, listed, under
+from trainctl.actions.comparing import Difference, differences, listed, under
 from trainctl.actions.files import description_of
 from trainctl.actions.holding import as_guest, require_same_agent
 from trainctl.actions.starting import refuse_masks, resolve_written, written_of
@@ -35,6 +35,7 @@ _OF_AN_ATTEMPT = (
     "code.verify_imports",
 )
 """All else is settled with the scheduler, or among the agents, when the run starts."""
+_OF_A_ROLE = ("run", "env", "ready")
 _PAUSE = 0.25
 
 
@@ -99,7 +100,11 @@ def _plan(
     require_same_agent(f"run {info.id}", described, plan)
     refuse_masks(run, described, plan)
     found = differences(described, plan.description)
-    if fixed := [each for each in found if not under(each.key, _OF_AN_ATTEMPT)]:
+    of_roles = [f"roles.{name}.{key}" for name in info.roles or () for key in _OF_A_ROLE]
+    fixed = [each for each in found if not under(each.key, [*_OF_AN_ATTEMPT, *of_roles])]
+    if not fixed and list(plan.job.roles) != list(info.roles or ()):
+        fixed = [Difference("the order of roles", list(info.roles or ()), list(plan.job.roles))]
+    if fixed:
         raise UsageError(
             f"run {info.id} cannot change these while it runs:"
             + listed(fixed)

@@ -16,12 +16,13 @@ from .files.exec_context import Saved, Whereabouts, context_path, save_context
 from .files.node_files import NodeFiles, advice_on
 from .files.packs import PackError
 from .files.storage import STALL
+from .logs.secrets import SHARED_TOKEN
 from .logs.spool import Spool
 from .process.children import Processes
-from .process.environment import Environment
+from .process.environment import Environment, with_token
 from .process.node import Node
 from .protocol import failures
-from .protocol.control import Assignment, Barrier, Pairing, Phase, Seat, Stage
+from .protocol.control import Barrier, Pairing, Phase, Stage
 from .protocol.events import PhaseStart
 from .protocol.failures import Fault, FaultError, Grade
 from .protocol.plan import Plan, Variable, parse_plan, read_plan_text
@@ -74,10 +75,11 @@ class Duty:
         self._first = hashlib.sha256(plan_text).hexdigest()
         self._unused: str | None = self._first
         """The digest of the Plan whose code is unpacked, until a step has run in it."""
-        self._seated: tuple[Assignment, Seat | None] | None = None
+        self._seated: object = None
         self._memory: DeviceMemory | None = None
         self.context = context_path(args.work, plan.run_id, args.node)
         self.finalizes = False
+        plan = self._with_tokens(plan)
         self._node = Node(plan, args.node, args.scratch, processes, self._environment(plan))
         self.successors = Successors(self._node, spool, tenant.waiting if tenant else None)
         self._equip()
@@ -114,10 +116,14 @@ class Duty:
     def take_seat(self) -> None:
         """Called whenever there may be news of the assignment."""
         run, node = self._run, self._node
-        assignment, seat = run.directive.assignment, run.personal.seat
-        if assignment and (assignment, seat) != self._seated:
-            self._seated = assignment, seat
-            node.take_seat(seat, assignment.nodes, assignment.master or self._args.leader)
+        assignment, seat, roster = run.directive.assignment, run.personal.seat, run.directive.roster
+        if assignment and (assignment, seat, roster) != self._seated:
+            self._seated = assignment, seat, roster
+            masters, addresses = (
+                [self._args.leader if address is None else address for address in listed]
+                for listed in (assignment.masters, roster.addresses)
+            )
+            node.take_seat(seat, assignment.nodes, masters, addresses)
             first_run_id = run.link.past.first_run_id or node.plan.run_id
             node.environment.absorb(
                 {
@@ -168,7 +174,7 @@ class Duty:
         self._plan_path = self._args.plan
         if digest != self._first:
             self._plan_path = transfers.obtain(self._run, self._blobs, digest, own)
-        plan = parse_plan(read_plan_text(self._plan_path))
+        plan = self._with_tokens(parse_plan(read_plan_text(self._plan_path)))
         packs = [transfers.obtain(self._run, self._blobs, each, own) for each in plan.packs or ()]
         self._files.switch_to(plan, packs)
         node.plan, node.environment, self._seated = plan, self._environment(plan), None
@@ -177,8 +183,6 @@ class Duty:
 
     def _run_attempts(self) -> None:
         run, node, files, plan = self._run, self._node, self._files, self._node.plan
-        if not plan.warm_start:
-            self.successors.dismiss()
         has_run = self._memory is not None
         if not has_run and (plan.restarts or self._args.rejoin or plan.elastic):
             self._memory = DeviceMemory(node, run, self._spool.note)
@@ -217,11 +221,11 @@ class Duty:
             files.share_code()
         self._phase = ""
         self.enter_phase("train")
-        self._save_context()
         attempt = Attempt(node, run, self._spool, files, self.successors, number)
+        self._save_context(attempt.environment)
         attempt.run()
         if self._tenant:
-            self._tenant.learn(plan, attempt, self.successors.lessons)
+            self._tenant.learn(node, attempt, self.successors.lessons)
 
     def _await_seat(self) -> None:
         """Until it has a rank in an attempt that it has yet to run."""
@@ -293,13 +297,18 @@ class Duty:
         if not any(step.rehearsal for step in steps[number + 1 :]):
             run.say(run.report._replace(rehearsing=False, rehearsed=True))
 
-    def _save_context(self) -> None:
+    def _save_context(self, environment: Environment | None = None) -> None:
         args, node, plan = self._args, self._node, self._node.plan
         folders = self._spool.folder, plan.output_dir, self._blobs.folders
         where = Whereabouts(args.secrets, args.sealed, node.scratch, *folders)
-        env, cwd = node.environment.for_step(), self._files.workspace.cwd
+        env, cwd = (environment or node.environment).for_step(), self._files.workspace.cwd
         saved = Saved(cwd, env, plan.secrets, self._run.link.port, where)
         save_context(self.context, saved, self._spool.masker)
+
+    def _with_tokens(self, plan: Plan) -> Plan:
+        token = self._secrets[SHARED_TOKEN]
+        roles = tuple(role._replace(env=with_token(role.env, token)) for role in plan.roles)
+        return plan._replace(env=with_token(plan.env, token), roles=roles)
 
     def _environment(self, plan: Plan) -> Environment:
         secrets, root = self._secrets, self._files.workspace.root
@@ -318,4 +327,4 @@ class Duty:
         if plan.pythonpath:
             folders = (os.path.normpath(os.path.join(root, path)) for path in plan.pythonpath)
             user.append(Variable("PYTHONPATH", ":".join(folders), "prepend"))
-        return Environment.of_node(os.environ, given, plan.env, user)
+        return Environment.inherited(os.environ).within(given, plan.env, user)

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from trainctl.builtin import checks, monitor, profile, python_steps, rules, validation
+from trainctl.builtin import checks, monitor, mpi_programs, profile, python_steps, rules, validation
+from trainctl.model.items import Step
 from trainctl.model.machine import DEFAULT_GPU_VENDOR
 from trainctl.model.plan import Context
 
 NAME = "core"
 HOOK_MODULES = (validation, python_steps, profile, monitor, rules)
 
-CLOSING_STEPS = {"setup_network": checks.node_checks, "compile": python_steps.verify_imports}
+
+def _program_checks(ctx: Context) -> list[Step]:
+    return [*python_steps.verify_imports(ctx), *mpi_programs.steps(ctx)]
+
+
+CLOSING_STEPS = {"setup_network": checks.node_checks, "compile": _program_checks}
 """By phase, what checks the work of plugins' and the recipe's steps, and so follows them."""
 
 
@@ -18,4 +24,4 @@ def optional_steps(ctx: Context) -> tuple[str, ...]:
     vendor = ctx.machine.gpu_vendor
     versions = f"{vendor.name if vendor else DEFAULT_GPU_VENDOR}.versions"
     own = ("core.activate", "core.verify_imports", "core.gpus", "core.pair_test")
-    return (*checks.NAMES, *own, versions)
+    return (*checks.NAMES, *own, mpi_programs.NAME, versions)

@@ -38,7 +38,7 @@ done
 @hookimpl
 def trainctl_validate(ctx: Context) -> Iterator[Problem]:
     profile = ctx.job.profile
-    if profile:
+    if profile and ctx.role == ctx.job.main_role:
         count = ctx.world_size
         if not profile.ranks:
             yield Problem("profile.ranks is empty; name a rank, or set `profile` to null")
@@ -60,7 +60,7 @@ def trainctl_compile(ctx: Context) -> list[Step]:
 @hookimpl
 def trainctl_launch(ctx: Context) -> list[Wrapper]:
     profile = ctx.job.profile
-    if profile is None:
+    if profile is None or ctx.role != ctx.job.main_role:
         return []
     program = _UNDER_NSYS.read_text(encoding="utf-8")
     args = _CAPTURE if profile.args is None else profile.args

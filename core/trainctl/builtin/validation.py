@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
-from trainctl.builtin import hosts, uv
+from trainctl.builtin import hosts, mpi_programs, uv
 from trainctl.hookspecs import hookimpl
 from trainctl.model.items import Problem
 from trainctl.model.job import EnvEdit, Expand, Job
@@ -38,11 +39,7 @@ def trainctl_validate(ctx: Context) -> Iterator[Problem]:
         from trainctl.builtin.uv.validation import problems
 
         yield from problems(ctx, project)
-    if job.launcher != "none" and (launcher := _launcher_in(job)):
-        yield _warning(
-            f"`run` starts {launcher}, and trainctl starts `run` once per worker; give it the "
-            "training script alone, or set `launcher: none`"
-        )
+    yield from _launchers(ctx)
     if not ctx.output_lasts:
         yield _warning(
             f"nothing will outlast the job: its output folder {ctx.output_dir} is on no lasting "
@@ -55,6 +52,23 @@ def _warning(message: str) -> Problem:
     return Problem(message, "warning")
 
 
+def _launchers(ctx: Context) -> Iterator[Problem]:
+    job, started = ctx.job, _launcher_in(ctx.job)
+    if started in ("mpirun", "mpiexec"):
+        advice = "give it the program alone, with `launcher: mpi`"
+        level: Any = "error" if job.launcher == "mpi" else "warning"
+        yield Problem(f"`run` starts {started}, which finds no other node here; {advice}", level)
+    elif started and ctx.has_ranks:
+        yield _warning(
+            f"`run` starts {started}, and trainctl starts `run` once per worker; give it the "
+            "training script alone, or set `launcher: none`"
+        )
+    else:
+        yield from mpi_programs.problems(ctx)
+    if job.roles and (job.min_nodes or job.nodes) < job.nodes:
+        yield Problem("a job with roles cannot shrink; use `spares` in place of min_nodes")
+
+
 def _steps(job: Job) -> Iterator[Problem]:
     for key in ("setup", "compile", "services", "checks", "finalize"):
         for step in getattr(job, key):
@@ -62,6 +76,10 @@ def _steps(job: Job) -> Iterator[Problem]:
                 yield Problem(f"{step.origin}: {key}: a step's `run` is empty")
             if step.when != "always" and key != "finalize":
                 yield Problem(f"{step.origin}: {key}: `when` is only for `finalize` steps")
+            if (step.ready or step.required) and key != "services":
+                yield Problem(
+                    f"{step.origin}: {key}: `ready` and `required` are only for `services`"
+                )
             if key not in ("setup", "compile") and (step.bake or step.inputs or step.outputs):
                 yield Problem(
                     f"{step.origin}: {key}: `bake`, `inputs` and `outputs` are only for "

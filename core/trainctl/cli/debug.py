@@ -14,15 +14,18 @@ from trainctl.runs.catalog import Catalog
 
 @click.command("debug")
 @click.option("--rank", type=click.IntRange(min=0), metavar="N", help="By default the lowest.")
+@click.option("--role", metavar="NAME", help="Only a rank of this role.")
 @click.option("--continue", "go_on", is_flag=True, help="Let every rank that waits go on.")
 @run_argument
-def command(run_id: str | None, catalog: Catalog, rank: int | None, go_on: bool) -> None:
+def command(
+    run_id: str | None, catalog: Catalog, rank: int | None, role: str | None, go_on: bool
+) -> None:
     """Attach to a rank that waits at breakpoint(), under `run --debug`.
 
     RUN is an id, a prefix or a name; by default the newest run.
     """
     run = catalog.find(run_id)
-    pauses = pauses_of(run)
+    pauses = pauses_of(run, role)
     pause = chosen_pause(run, pauses, rank)
     if go_on:
         release(run, pauses if rank is None else [pause])

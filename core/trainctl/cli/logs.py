@@ -18,6 +18,7 @@ _NUMBER = click.IntRange(min=0)
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the run ends.")
 @click.option("--rank", type=_NUMBER, metavar="N", multiple=True, help="Only this rank's lines.")
 @click.option("--node", type=_NUMBER, metavar="N", multiple=True, help="Only this node's lines.")
+@click.option("--role", metavar="NAME", multiple=True, help="Only this role's lines.")
 @click.option("-n", "--tail", type=_NUMBER, metavar="N", help="Start with the last N lines.")
 @click.option("--attempt", type=int, metavar="N", help="Only this attempt's lines; the first is 1.")
 @click.option("--timestamps", is_flag=True, help="Put the time (UTC) in front of each line.")
@@ -29,6 +30,7 @@ def command(
     follow: bool,
     rank: tuple[int, ...],
     node: tuple[int, ...],
+    role: tuple[str, ...],
     tail: int | None,
     attempt: int | None,
     timestamps: bool,
@@ -37,10 +39,12 @@ def command(
     """Print a run's output.
 
     RUN is an id, a prefix or a name; by default the newest run.
-    --rank and --node may be repeated.
+    --rank, --node and --role may be repeated.
     """
     run = catalog.find(run_id)
-    updates = run.updates(following=follow, ranks=rank, nodes=node, tail=tail, attempt=attempt)
+    updates = run.updates(
+        following=follow, ranks=rank, nodes=node, roles=role, tail=tail, attempt=attempt
+    )
     array = _JsonArray(run.record.procs_per_node)
     if as_json:
         narrator = Narrator(run.info, array.write, narrate=follow, replay=not follow)

@@ -12,7 +12,7 @@ from trainctl.cli.output import print_json, print_table, size, warn
 from trainctl.cli.run_options import json_flag
 from trainctl.config.convert import to_data
 from trainctl.model.fields import format_duration
-from trainctl.model.items import EnvVar, Step, Wrapper
+from trainctl.model.items import EnvVar, Ready, Step, Wrapper
 from trainctl.model.job import Expand, Secret
 from trainctl.model.plan import Plan
 from trainctl.registry import Registry
@@ -49,7 +49,7 @@ def command(job: JobFlags, verbose: bool, as_json: bool) -> None:
 def _as_json(plan: Plan) -> dict[str, Any]:
     as_named = (
         *("backend", "target", "scheduler", "procs_per_node", "world_size", "plugins", "options"),
-        *("checks", "avoid_nodes"),
+        *("checks", "avoid_nodes", "roles"),
         *("output_dir", "output_lasts", "mounts", "labels", "steps", "services", "wrappers"),
         *("command", "command_origin", "rules", "job"),
     )
@@ -75,7 +75,11 @@ def _summary(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "target", plan.target
     yield "backend", f"{plan.backend} (scheduler {plan.scheduler})"
     yield "machine", machine.name + (f" ({', '.join(devices)})" if devices else "")
-    yield "workers", f"{job.nodes} x {plan.procs_per_node} (launcher {job.launcher})"
+    for role in plan.roles:
+        notes = f"launcher {role.launcher}" + ", background" * role.background + _ready(role.ready)
+        yield f"role {role.name}", f"{role.nodes} x {role.procs_per_node} ({notes})"
+    if not plan.roles:
+        yield "workers", f"{job.nodes} x {plan.procs_per_node} (launcher {job.launcher})"
     if job.spares:
         yield "spares", str(job.spares)
     if job.min_nodes:
@@ -106,8 +110,13 @@ def _sections(plan: Plan, verbose: bool) -> Iterator[tuple[str, list[str]]]:
             yield phase, scripts(steps)
     yield "checks", scripts(plan.checks)
     yield "services", scripts(plan.services)
-    words = " ".join(map(_word, plan.command))
-    yield "launch", [*scripts(plan.wrappers), _line(words, plan.command_origin)]
+    for role in plan.roles:
+        variables = [_line(_variable(v), v.origin) for v in (*role.env, *role.user_env)]
+        words = _line(" ".join(map(_word, role.command)), role.origin)
+        yield f"launch of {role.name}", [*variables, *scripts(role.wrappers), words]
+    if not plan.roles:
+        words = _line(" ".join(map(_word, plan.command)), plan.command_origin)
+        yield "launch", [*scripts(plan.wrappers), words]
     yield "finalize", scripts(plan.steps.get("finalize", ()))
 
 
@@ -123,6 +132,7 @@ def _script(item: Step | Wrapper, whole: bool) -> list[str]:
     notes = []
     if isinstance(item, Step):
         notes += ["once"] * (item.scope == "once") + ["bake"] * item.bake
+        notes += ["required"] * item.required + [_ready(item.ready)[2:]] * bool(item.ready)
         notes += [f"on {item.when}"] * (item.when != "always")
         notes += [f"timeout {format_duration(item.timeout)}"] if item.timeout else []
     elif item.ranks is not None:
@@ -134,6 +144,12 @@ def _script(item: Step | Wrapper, whole: bool) -> list[str]:
     return [_line(title, item.origin), *(f"      {line}" for line in shown)]
 
 
+def _ready(ready: Ready | None) -> str:
+    if not ready:
+        return ""
+    return f", ready at port {ready.port}" if ready.port else ", ready by a script"
+
+
 def _piece(piece: Any) -> str:
     fields = (field for field in attrs.fields(type(piece)) if field.name != "origin")
     values = [getattr(piece, field.name) for field in fields]
@@ -142,8 +158,8 @@ def _piece(piece: Any) -> str:
 
 
 def _variable(variable: EnvVar) -> str:
-    if variable.mode == "unset":
-        return f"{variable.name} (unset)"
+    if variable.mode in ("unset", "token"):
+        return f"{variable.name} ({variable.mode})"
     mode = "" if variable.mode == "set" else f" ({variable.mode})"
     return f"{variable.name}={shlex.quote(variable.value)}{mode}"
 

@@ -1,11 +1,12 @@
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
-from trainctl.agent.control.holdups import find_holdup, rank_names, suspects_first
-from trainctl.agent.protocol.requests import Reply, Request
+from trainctl.agent.control.holdups import by_role, find_holdup, rank_names, suspects_first
+from trainctl.agent.protocol.requests import Request, StackGroup
 from trainctl.cli.output import print_json, warn
 from trainctl.cli.run_options import json_flag, run_argument
 from trainctl.runs.catalog import Catalog
@@ -27,35 +28,39 @@ def command(run_id: str | None, catalog: Catalog, as_json: bool) -> None:
     if reply.silent:
         nodes = ", ".join(map(str, reply.silent))
         warn(f"no answer came from node {nodes}, so the others may be waiting for ranks there")
-    account = _account(run.info.id, reply)
+    worlds = by_role(reply.groups) or {"": []}
+    accounts = [_account(role, groups) for role, groups in worlds.items()]
     if as_json:
-        print_json(account)
+        groups = [group for account in accounts for group in account["groups"]]
+        silent = list(reply.silent)
+        print_json({"id": run.info.id, **accounts[0], "groups": groups, "silent_nodes": silent})
     else:
-        click.echo(printable_lines(_text(account)))
+        click.echo(printable_lines("\n\n".join(map(_text, accounts))))
 
 
-def _account(run_id: str, reply: Reply) -> dict[str, Any]:
-    holdup = find_holdup(reply.groups)
-    node_of = {rank: group.node for group in reply.groups for rank in group.ranks}
+def _account(role: str, groups: Sequence[StackGroup]) -> dict[str, Any]:
+    holdup = find_holdup(groups)
+    node_of = {rank: group.node for group in groups for rank in group.ranks}
     return {
-        "id": run_id,
+        "role": role or None,
         "holding_up": list(holdup.ranks),
         "finding": holdup.finding,
         "groups": [
             {
+                "role": role or None,
                 "ranks": list(place.ranks),
                 "nodes": sorted({node_of[rank] for rank in place.ranks}),
                 "share": round(place.share, 2),
                 "stack": [line.strip() for line in place.stack.splitlines()],
             }
-            for place in suspects_first(reply.groups, holdup)
+            for place in suspects_first(groups, holdup)
         ],
-        "silent_nodes": list(reply.silent),
     }
 
 
 def _text(account: dict[str, Any]) -> str:
     finding, groups = account["finding"], account["groups"]
+    finding = f"in {account['role']}, {finding}" if account["role"] else finding
     lines = [f"{finding[0].upper()}{finding[1:]}."]
     left_out = groups[_PLACES_SHOWN - 1 : -1]
     for group in groups[: len(groups) - len(left_out) - 1] + groups[-1:]:

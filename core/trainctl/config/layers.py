@@ -12,6 +12,7 @@ import attrs
 from trainctl.config.convert import Converter
 from trainctl.config.keys import Key, keys_of
 from trainctl.config.nodes import Node, merge
+from trainctl.config.roles import keys_from_roles, with_roles_filled_in
 from trainctl.errors import unknown
 from trainctl.model.fields import item_name
 from trainctl.model.items import Mount
@@ -91,7 +92,8 @@ def settle(site: Sequence[Layer], own: Sequence[Layer], root: Node, *, local: bo
     keys["code"] = _code(keys.get("code"), root)
     if "name" not in keys or keys["name"].is_null:
         keys["name"] = Node(default_name(root.folder), root.where, root.folder, "quoted")
-    return Settled(converter.build(root.holding(keys), Job), keys, bindings)
+    keys |= keys_from_roles(keys, next((one["nodes"] for one in own[::-1] if "nodes" in one), None))
+    return Settled(with_roles_filled_in(converter.build(root.holding(keys), Job)), keys, bindings)
 
 
 def default_name(folder: Path) -> str:

@@ -82,7 +82,7 @@ def recipe_schema(options: Mapping[str, Sequence[type]]) -> Schema:
         "title": "trainctl recipe",
         **recipe,
         "type": "object",
-        "anyOf": [{"required": [key]} for key in ("run", "backends", "targets")],
+        "anyOf": [{"required": [key]} for key in ("run", "roles", "backends", "targets")],
         **({"allOf": by_backend} if by_backend else {}),
         "definitions": definitions,
     }

@@ -35,7 +35,9 @@ def trainctl_validate(ctx: Context) -> list[Problem]:
         for secret in ctx.job.secrets
         if secret.secret
     ]
-    if nodes * (1 if ctx.job.launcher == "none" else ctx.procs_per_node) > MAX_WORKERS:
+    if (ctx.role_nodes + ctx.job.spares) * (
+        ctx.procs_per_node if ctx.has_ranks else 1
+    ) > MAX_WORKERS:
         problems.append(
             Problem(
                 f"`local` runs at most {MAX_WORKERS} workers; lower --nodes or --procs-per-node"

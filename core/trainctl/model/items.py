@@ -10,6 +10,7 @@ from trainctl.agent.protocol.failures import FailureKind
 from trainctl.model.fields import (
     Duration,
     LocalPath,
+    between,
     exactly_one,
     inside_code,
     item_name,
@@ -17,6 +18,22 @@ from trainctl.model.fields import (
     option,
     positive,
 )
+
+
+@attrs.frozen(kw_only=True)
+class Ready:
+    """How a service or a role shows, on each of its nodes, that others can use it."""
+
+    port: int | None = option(None, help="It listens on this TCP port.", check=between(1, 65535))
+    run: str | None = option(None, help="This script passes. It is tried until it does.")
+    timeout: Duration | None = option(
+        None, help="Fail the run after this long; by default `start_timeout`.", check=positive
+    )
+
+    def __attrs_post_init__(self) -> None:
+        exactly_one(self, "port", "run")
+        if self.run is not None and not self.run.strip():
+            raise ValueError("run is empty; give a script that passes once it is ready")
 
 
 @attrs.frozen(kw_only=True)
@@ -42,6 +59,10 @@ class Step:
     parallel: bool = option(
         False, help="For `setup`: nodes need not take turns where they share a Python environment."
     )
+    ready: Ready | None = option(
+        None, help="For `services`: later ones, and the workers, start only once it is ready."
+    )
+    required: bool = option(False, help="For `services`: the attempt fails if it ends.")
     replaces: str | None = option(None, help="The name of an earlier step whose place it takes.")
     before: str | None = option(None, help="The name of a step of this phase to run before.")
     after: str | None = option(None, help="The name of a step of this phase to run after.")
@@ -76,11 +97,12 @@ class EnvVar:
     """A variable for steps and workers. The user's `env` wins over a plugin's.
 
     `default` leaves a value that the node has; `expand` fills in `${NAME}` for each worker.
+    `token` is a random secret, the same on all nodes of a run, which is masked in its output.
     """
 
     name: str
     value: str = ""
-    mode: Literal["set", "default", "prepend", "append", "expand", "unset"] = "set"
+    mode: Literal["set", "default", "prepend", "append", "expand", "unset", "token"] = "set"
     workers_only: bool = attrs.field(default=False, kw_only=True)
     """Steps, services and `exec` do not get it."""
     origin: str = attrs.field(default="", kw_only=True)

@@ -18,10 +18,15 @@ from trainctl.model.fields import (
     positive,
     variable_name,
 )
-from trainctl.model.items import Step
+from trainctl.model.items import Ready, Step
 from trainctl.model.step_pattern import step_pattern
 
 MAX_NODES = 16384
+MAX_ROLES = 12
+"""Each takes one of the run's ports."""
+Launcher = Literal["direct", "torchrun", "none", "ray", "mpi"]
+PLUGIN_LAUNCHERS = ("ray", "mpi")
+"""Each selects the plugin of its name."""
 BASH = ("bash", "-eo", "pipefail", "-c")
 """What runs a `run` that is a script."""
 
@@ -191,12 +196,47 @@ class StepWatch:
     fail_on_nan: bool = option(False, help="A loss that is NaN or infinite fails the attempt.")
 
 
+def _require_command(run: str | tuple[str | Expand, ...]) -> None:
+    program = run if isinstance(run, str) else next(iter(run), "")
+    if isinstance(program, str) and not program.strip():
+        raise ValueError("run is empty; give the command to run")
+
+
+@attrs.frozen(kw_only=True)
+class Role:
+    """What some of the job's nodes run, as a world of their own."""
+
+    run: str | tuple[str | Expand, ...] = option(help="Its command, as for a whole job.")
+    nodes: int = option(1, help="How many nodes.", check=between(1, MAX_NODES))
+    launcher: Launcher | None = option(None, help="By default the job's.")
+    procs_per_node: int | None = option(None, help="By default the job's.", check=between(1, 1024))
+    env: Mapping[str, str | EnvEdit] = option(
+        {}, help="Variables, laid over the job's.", check=variable_name
+    )
+    ready: Ready | None = option(None, help="Roles below it start only once it is ready.")
+    background: bool = option(
+        False, help="Stop it when the other roles have ended. If it ends first, the attempt fails."
+    )
+
+    def __attrs_post_init__(self) -> None:
+        _require_command(self.run)
+
+
+role_name = matching(
+    r"(?!(rank|node|event)$)[A-Za-z][A-Za-z0-9_-]{0,31}",
+    "up to 32 letters, digits, - and _, with a letter first, and not rank, node or event",
+)
+
+
 @attrs.frozen(kw_only=True)
 class Job:
     """What to run."""
 
     run: str | tuple[str | Expand, ...] = option(
         help="An exact argv, or a bash script run once per worker."
+    )
+    roles: Mapping[str, Role] = option(
+        {}, help="In place of `run`: what each group of nodes runs.", check=role_name
     )
     name: str = option(
         "job",
@@ -250,7 +290,7 @@ class Job:
         (), help="Run on each node before each attempt. A failure blames the host."
     )
     finalize: tuple[Step, ...] = option((), help="Steps run after the workers, however they end.")
-    launcher: Literal["direct", "torchrun", "none"] = option(
+    launcher: Launcher = option(
         "direct", help="What starts the workers; `none` is one process a node."
     )
     profile: Profile | None = option(None, help="Profile some ranks.")
@@ -287,9 +327,24 @@ class Job:
     skip: tuple[str, ...] = option((), help="Names of plugin steps and wrappers to leave out.")
 
     def __attrs_post_init__(self) -> None:
-        program = self.run if isinstance(self.run, str) else next(iter(self.run), "")
-        if isinstance(program, str) and not program.strip():
-            raise ValueError("run is empty; give the command to run")
+        _require_command(self.run)
+
+    @property
+    def main_role(self) -> str | None:
+        """The last that is not `background`. The job's own `run` and `launcher` are that one's."""
+        return next((n for n, role in reversed([*self.roles.items()]) if not role.background), None)
+
+    @property
+    def launchers(self) -> set[str]:
+        return {self.launcher, *(role.launcher or self.launcher for role in self.roles.values())}
+
+    def as_role(self, name: str) -> "Job":
+        """With the keys of that role in place of its own, apart from `nodes` and `env`."""
+        role = self.roles[name]
+        launcher = role.launcher or self.launcher
+        return attrs.evolve(
+            self, run=role.run, launcher=launcher, procs_per_node=role.procs_per_node
+        )
 
     @property
     def members(self) -> int:

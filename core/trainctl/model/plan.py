@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 import attrs
 
-from trainctl.model.items import EnvVar, Label, Mount, Piece, Rule, Step, Wrapper
+from trainctl.model.items import EnvVar, Label, Mount, Piece, Ready, Rule, Step, Wrapper
 from trainctl.model.job import Expand, Job
 from trainctl.model.machine import LOCAL, Machine, Options
 from trainctl.model.status import RunInfo
@@ -56,10 +56,40 @@ class Context:
     mounts: tuple[Mount, ...]
     output_dir: str
     output_lasts: bool
+    role: str | None = None
+    """Whose `run`, `launcher`, `procs_per_node` and `command` these are, in a job with roles."""
+
+    @property
+    def role_nodes(self) -> int:
+        return self.job.roles[self.role].nodes if self.role else self.job.nodes
 
     @property
     def world_size(self) -> int:
-        return self.job.nodes * self.procs_per_node
+        return self.role_nodes * self.procs_per_node
+
+    @property
+    def has_ranks(self) -> bool:
+        """Whether there are `procs_per_node` workers a node, each with torchrun's variables."""
+        return self.job.launcher not in ("none", "ray")
+
+
+@attrs.frozen(kw_only=True)
+class RolePlan:
+    """What the hooks and the recipe give one role."""
+
+    name: str
+    nodes: int
+    procs_per_node: int
+    launcher: str
+    command: tuple[str | Expand, ...]
+    origin: str
+    services: tuple[Step, ...]
+    wrappers: tuple[Wrapper, ...]
+    env: tuple[EnvVar, ...] = ()
+    """Beyond those that all roles have."""
+    user_env: tuple[EnvVar, ...] = ()
+    ready: Ready | None = None
+    background: bool = False
 
 
 def cache_folder(ctx: Context, kind: str) -> str | None:
@@ -116,6 +146,8 @@ class Plan(Context):
     code: Snapshot | None
     """None with `code: none`. An offline plan leaves out what it would have to fetch."""
     _submitted: Submitted
+    roles: tuple[RolePlan, ...] = ()
+    """Empty for a job without any. `services` are those of all, and `wrappers` the main one's."""
     checks: tuple[Step, ...] = ()
     pair_test: Step | None = None
     avoid_nodes: tuple[str, ...] = ()
@@ -153,6 +185,7 @@ class Plan(Context):
             dirty=self.code.dirty if self.code else None,
             spares=self.job.spares,
             hold=self.hold,
+            roles={role.name: role.nodes for role in self.roles if not self.idle} or None,
         )
 
     @property

@@ -47,6 +47,8 @@ class RunInfo:
     spares: int | None = None
     hold: str | None = None
     """The id of the hold whose nodes it uses. For a hold itself, its own."""
+    roles: Mapping[str, int] | None = attrs.field(default=None, hash=False)
+    """How many nodes each has, in the order of their ranks."""
 
     @property
     def is_hold(self) -> bool:
@@ -55,6 +57,12 @@ class RunInfo:
     @property
     def members(self) -> int:
         return self.nodes + (self.spares or 0)
+
+    def ranks_of(self, role: str) -> range:
+        """The node ranks of one of `roles`."""
+        counts = dict(self.roles or {})
+        first = sum(list(counts.values())[: list(counts).index(role)])
+        return range(first, first + counts[role])
 
     def to_json(self) -> dict[str, Any]:
         return attrs.asdict(self)
@@ -80,6 +88,8 @@ class Failure:
     """The host of `node`, by the name that an operator would drain."""
     attempt: int | None = None
     """The attempt that it ended, counted from 0."""
+    role: str | None = None
+    """That of `node`, in a job with roles. `rank` is then one of that role's."""
 
 
 @attrs.frozen(kw_only=True)

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from trainctl.agent.protocol import plan as travelling
 from trainctl.agent.protocol.codec import encode
-from trainctl.model.items import EnvVar, Step
-from trainctl.model.job import Code, port_range
-from trainctl.model.plan import Plan, cache_folder, snapshots_folder
+from trainctl.model.items import EnvVar, Ready, Step
+from trainctl.model.job import PLUGIN_LAUNCHERS, Code, Job, port_range
+from trainctl.model.plan import Plan, RolePlan, cache_folder, snapshots_folder
 
 _SNAPSHOT_ID = 12
+_STARTED_AS: dict[str, Any] = {"ray": "single", "mpi": "direct"}
+"""The rest of what these launchers do is in their plugins' services and wrappers."""
 
 
 def agent_plan(plan: Plan) -> str:
@@ -27,6 +31,7 @@ def agent_plan(plan: Plan) -> str:
         for phase, listed in plan.steps.items()
         for step in listed
     ]
+    roles = plan.roles or (_only_role(plan),)
     message = travelling.Plan(
         run_id=plan.run_id,
         name=job.name,
@@ -53,16 +58,11 @@ def agent_plan(plan: Plan) -> str:
         user_env=tuple(map(_variable, plan.user_env)),
         secrets=tuple(secret.name for secret in job.secrets),
         steps=tuple(step for step in steps if step.phase != "finalize"),
-        services=tuple(_step(service, "train") for service in plan.services),
+        services=tuple(_services(plan, roles)),
         checks=tuple(_step(check, "check") for check in plan.checks),
         pair_test=_step(plan.pair_test, "pair_test") if plan.pair_test else None,
         finalize=tuple(step for step in steps if step.phase == "finalize"),
-        launcher=job.launcher,
-        wrappers=tuple(travelling.Wrapper(w.name, w.run, w.ranks, w.needs) for w in plan.wrappers),
-        command=tuple(
-            word if isinstance(word, str) else travelling.Expand(word.expand)
-            for word in plan.command
-        ),
+        roles=tuple(_role(role, job) for role in roles),
         rules=tuple(
             travelling.Rule(r.pattern, r.kind, r.advice or "", bool(r.echo), bool(r.host_fault))
             for r in plan.rules
@@ -70,7 +70,6 @@ def agent_plan(plan: Plan) -> str:
         restarts=job.restarts,
         requeues=job.requeues,
         time_limit=job.time_limit,
-        warm_start=bool(job.warm_start),
         step_pattern=job.progress.pattern,
         step_timeout=job.progress.timeout,
         fail_on_nan=job.progress.fail_on_nan,
@@ -87,6 +86,55 @@ def agent_plan(plan: Plan) -> str:
         idle=plan.idle,
     )
     return json.dumps(encode(message), indent=1)
+
+
+def _only_role(plan: Plan) -> RolePlan:
+    return RolePlan(
+        name="",
+        nodes=plan.job.nodes,
+        procs_per_node=plan.procs_per_node,
+        launcher=plan.job.launcher,
+        command=plan.command,
+        origin=plan.command_origin,
+        services=plan.services,
+        wrappers=plan.wrappers,
+    )
+
+
+def _role(role: RolePlan, job: Job) -> travelling.Role:
+    return travelling.Role(
+        name=role.name,
+        nodes=role.nodes,
+        procs_per_node=role.procs_per_node,
+        launcher=_STARTED_AS.get(role.launcher, role.launcher),
+        command=tuple(
+            word if isinstance(word, str) else travelling.Expand(word.expand)
+            for word in role.command
+        ),
+        wrappers=tuple(travelling.Wrapper(w.name, w.run, w.ranks, w.needs) for w in role.wrappers),
+        env=tuple(map(_variable, role.env)),
+        user_env=tuple(map(_variable, role.user_env)),
+        ready=_ready(role.ready, job),
+        background=role.background,
+        # A successor would join the daemons of the attempt that is still running.
+        warm_start=bool(job.warm_start) and role.launcher not in PLUGIN_LAUNCHERS,
+    )
+
+
+def _services(plan: Plan, roles: Sequence[RolePlan]) -> Iterator[travelling.Service]:
+    for step in plan.services:
+        having = tuple(role.name for role in roles if step in role.services)
+        # Two roles of one launcher are two clusters, each with its own first node.
+        groups = [(name,) for name in having] if step.origin in PLUGIN_LAUNCHERS else [having]
+        for names in groups:
+            ready, once = _ready(step.ready, plan.job), step.scope == "once"
+            yield travelling.Service(step.name, step.run, names, once, ready, bool(step.required))
+
+
+def _ready(ready: Ready | None, job: Job) -> travelling.Ready | None:
+    if not ready:
+        return None
+    return travelling.Ready(ready.port, ready.run, ready.timeout or job.start_timeout)
 
 
 def _step(step: Step, phase: str) -> travelling.Step:

@@ -14,14 +14,17 @@ from trainctl.agent.protocol.layout import new_run_id
 from trainctl.config.recipe import Recipe
 from trainctl.errors import UsageError
 from trainctl.model.items import EnvVar, Label, Mount, Piece
+from trainctl.model.job import PLUGIN_LAUNCHERS, Job
 from trainctl.model.machine import LOCAL, Machine
 from trainctl.model.plan import Context, Plan
 from trainctl.planning.avoiding import with_hosts_to_avoid
 from trainctl.planning.description import describe
 from trainctl.planning.hooks import asking
+from trainctl.planning.hooks.roles import plan_roles, problems_of_roles
 from trainctl.planning.hooks.selection import select_plugins
-from trainctl.planning.hooks.steps import collect_work
+from trainctl.planning.hooks.steps import Work, collect_work
 from trainctl.planning.resolve import storage
+from trainctl.planning.resolve.command import worker_command
 from trainctl.planning.resolve.job import Resolved, resolve
 from trainctl.planning.resolve.place import at_site
 from trainctl.planning.secrets import placeholder_warnings, refuse_leaks
@@ -86,7 +89,11 @@ def name_run(
 
     plugins = select_plugins(place, ctx.machine, settled, resolved.registry)
     asker = asking.Asker(plugins, ctx)
-    warnings = [*resolved.warnings, *asker.validate(), *placeholder_warnings(ctx.job)]
+    of_roles = {name: asking.Asker(plugins, _as_role(ctx, name)) for name in ctx.job.roles}
+    warnings = asking.warnings_or_refusal(
+        problems_of_roles(of_roles) if of_roles else asker.problems()
+    )
+    warnings = [*resolved.warnings, *warnings, *placeholder_warnings(ctx.job)]
     env = asker.ask("environment", EnvVar)
     resources = asker.ask("resources", Mount, Label, Piece)
     added = [item for item in resources if isinstance(item, Mount)]
@@ -98,12 +105,8 @@ def name_run(
     pieces += [item for item in resources if isinstance(item, Piece)]
     labels = asking.labels(settled, [item for item in resources if isinstance(item, Label)])
     work = collect_work(asker, settled)
-    rehearsals = [step for steps in work.steps.values() for step in steps if step.rehearsal]
-    if rehearsals and (ctx.job.min_nodes or ctx.job.nodes) < ctx.job.nodes:
-        raise UsageError(
-            f"the step {rehearsals[0].name} compiles for {ctx.job.nodes} nodes, so the job cannot "
-            "shrink; use `spares` in place of min_nodes"
-        )
+    roles, env, work = plan_roles(of_roles, settled, work) if of_roles else ((), env, work)
+    _check_rehearsals(ctx.job, work)
 
     # Last, so that a job which is refused packs nothing.
     code, notes = staging.code(settled, unsent=[output_root, resumed, ctx.site.storage])
@@ -116,10 +119,11 @@ def name_run(
         steps=work.steps,
         services=work.services,
         wrappers=work.wrappers,
+        roles=roles,
         checks=work.checks,
         pair_test=work.pair_test,
         env=tuple(env),
-        user_env=asking.user_env(settled),
+        user_env=asking.user_env(settled.keys.get("env"), settled.job.env),
         labels=labels,
         pieces=tuple(piece for piece in pieces if piece.family == ctx.family),
         rules=asker.rules(),
@@ -163,8 +167,34 @@ def _context(
         mounts=tuple(bound),
         output_dir=output.folder,
         output_lasts=output.lasts,
+        role=job.main_role,
     )
     return ctx, output.root
+
+
+def _as_role(ctx: Context, name: str) -> Context:
+    role = ctx.job.roles[name]
+    return attrs.evolve(
+        ctx,
+        role=name,
+        job=attrs.evolve(ctx.job.as_role(name), env={**ctx.job.env, **role.env}),
+        procs_per_node=role.procs_per_node or _default_workers(ctx.machine),
+        command=ctx.command if name == ctx.role else worker_command(role.run, (), name),
+    )
+
+
+def _check_rehearsals(job: Job, work: Work) -> None:
+    for step in (step for steps in work.steps.values() for step in steps if step.rehearsal):
+        if (job.min_nodes or job.nodes) < job.nodes:
+            raise UsageError(
+                f"the step {step.name} compiles for {job.nodes} nodes, so the job cannot shrink; "
+                "use `spares` in place of min_nodes"
+            )
+        if job.roles or job.launcher in PLUGIN_LAUNCHERS:
+            raise UsageError(
+                f"the step {step.name} tries the program by itself, which it cannot do with roles, "
+                "Ray or MPI; turn it off, or name it in `skip`"
+            )
 
 
 def _default_workers(machine: Machine) -> int:

@@ -126,6 +126,7 @@ def _parts(plan: Plan) -> dict[str, Any]:
     steps = [step for phase in plan.steps.values() for step in phase]
     return {
         "the command": plan.command,
+        **{f"the role {role.name}": role for role in plan.roles},
         "the image": plan.job.image,
         "the job's name": plan.job.name,
         "the options": plan.options,
@@ -133,7 +134,7 @@ def _parts(plan: Plan) -> dict[str, Any]:
         "the mounts": [mount.options for mount in plan.mounts],
         "a plugin's resources": plan.pieces,
         **{f"{v.name} ({v.origin})": v.value for v in (*plan.env, *plan.user_env)},
-        **{f"{s.name} ({s.origin})": s.run for s in (*steps, *plan.services)},
+        **{f"{s.name} ({s.origin})": (s.run, s.ready) for s in (*steps, *plan.services)},
         **{f"{w.name} ({w.origin})": w.run for w in plan.wrappers},
     }
 

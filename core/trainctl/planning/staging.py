@@ -39,7 +39,7 @@ class Staging:
     def site(self, job: Job, place: Place) -> Site:
         job = attrs.evolve(job, nodes=self._nodes or job.nodes)
         # What the program is given says nothing of where it runs.
-        demands = attrs.evolve(job, run="true", env={}, labels={}, name="job")
+        demands = attrs.evolve(job, run="true", roles={}, env={}, labels={}, name="job")
         return _once(
             self._sites,
             (place.scheduler.name, place.machine, place.options, demands),

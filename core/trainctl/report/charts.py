@@ -123,8 +123,11 @@ def _round_step(least: float) -> float:
     return next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power >= least)
 
 
-def timeline(spans: Sequence[Span], start: float, end: float, blamed: Collection[int]) -> Timeline:
-    x = Axis(start, end, 64, 940)
+def timeline(
+    spans: Sequence[Span], start: float, end: float, blamed: Collection[int], margin: int = 0
+) -> Timeline:
+    """`margin` is further room for the rows' labels."""
+    x = Axis(start, end, 64 + margin, 940)
     nodes = sorted({span.node for span in spans})
     stride = math.ceil(len(nodes) / _MOST_ROWS)
     nodes = sorted({*nodes[::stride], *(node for node in nodes if node in blamed)})

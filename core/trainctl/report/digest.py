@@ -25,7 +25,7 @@ _SLICE = 1 << 18
 _PATIENCE = 10.0
 """Seconds of the processor for one slice, which needs a hundredth of that."""
 # Not a step's or a service's line: a rehearsal's loss is not the run's.
-_WORKER = re.compile(r"\[(rank|node) (\d{1,9})")
+_WORKER = re.compile(r"\[(?:([-\w]+) )?(rank|node) (\d{1,9})")
 
 
 class LogDigest:
@@ -116,7 +116,7 @@ class LogDigest:
         stamp, time, attempt = "", None, None
         for line in lines:
             head, _, text = line.partition("] ")
-            if (source := _source(head[STAMP_LENGTH:][:20])) is None:
+            if (source := _source(head[STAMP_LENGTH:][:56])) is None:
                 continue
             if not (stamp and head.startswith(stamp)):
                 stamp = head[:STAMP_LENGTH]
@@ -157,7 +157,7 @@ class LogDigest:
 @functools.lru_cache(maxsize=1 << 15)
 def _source(label: str) -> Source | None:
     match = _WORKER.fullmatch(label)
-    return (match[1] == "node", int(match[2])) if match else None
+    return (match[2] == "node", int(match[3]), match[1] or "") if match else None
 
 
 def _time(stamp: str) -> float | None:

@@ -11,8 +11,8 @@ from trainctl.agent.logs.step_formats import number
 from trainctl.errors import UsageError
 from trainctl.report.thinning import Point, Sample, thinned
 
-Source = tuple[bool, int]
-"""A process: a rank's number, or after True a node's. The lowest rank sorts first."""
+Source = tuple[bool, int, str]
+"""A process: a rank's number, or after True a node's; and its role. The lowest rank sorts first."""
 
 _MOST_POINTS = 20_000
 _MOST_STRETCHES = 200

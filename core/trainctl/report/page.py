@@ -99,6 +99,7 @@ def report_on(status: Status, digest: LogDigest, notes: Sequence[str] = ()) -> R
     spans = with_hangs(spans, _hung_since(account))
     blamed = {failure.node for failure in failures.values() if failure.node is not None}
     series = sorted(digest.metrics.series.items(), key=lambda item: (item[0] != "loss", item[0]))
+    margin = 7 * max(map(len, status.roles or ()), default=0)
     page = render_template(
         "trainctl.report",
         "report.html.j2",
@@ -108,7 +109,7 @@ def report_on(status: Status, digest: LogDigest, notes: Sequence[str] = ()) -> R
         total=end - start,
         account=account,
         losses={"Cause": account.losses(_kind), "Host": account.losses(_host)},
-        timeline=charts.timeline(spans, start, end, blamed) if spans else None,
+        timeline=charts.timeline(spans, start, end, blamed, margin) if spans else None,
         phases=phase_times(spans),
         failed_attempts=failed_attempts,
         plots=[charts.plot(name, values) for name, values in series],
@@ -118,6 +119,7 @@ def report_on(status: Status, digest: LogDigest, notes: Sequence[str] = ()) -> R
         facts=wording.description(status),
         place=wording.place,
         host_of=_host_finder(events),
+        roles=_roles_of_nodes(status, attempts),
     )
     return Report(wording.printable_lines(page), account)
 
@@ -147,6 +149,14 @@ def _hung_since(account: Account) -> dict[int, float]:
         for period in account.periods
         if (failure.kind, period.use, period.lost_to) == ("hang", "detection", attempt)
     }
+
+
+def _roles_of_nodes(status: Status, attempts: Attempts) -> dict[int, str]:
+    """The last that each had."""
+    by_rank = [name for name, nodes in (status.roles or {}).items() for _ in range(nodes)]
+    seatings = (attempts.members(number) for number in range(attempts.count))
+    pairs = (pair for members in seatings for pair in zip(members, by_rank, strict=False))
+    return {node: role for node, role in pairs if node is not None}
 
 
 def _host_finder(events: Sequence[Event]) -> Callable[[Span], str | None]:

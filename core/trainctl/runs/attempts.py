@@ -61,12 +61,13 @@ class Attempts:
     def hosts(self) -> dict[int, Hosts]:
         """Each attempt's hosts, by node rank, where any is known."""
         return {
-            attempt: tuple(None if i is None else known.get(i) for i in self._members(attempt))
+            attempt: tuple(None if i is None else known.get(i) for i in self.members(attempt))
             for attempt, known in sorted(self._hosts.items())
             if known and attempt < self.count
         }
 
-    def _members(self, attempt: int) -> Sequence[int | None]:
+    def members(self, attempt: int) -> Sequence[int | None]:
+        """The one that had each node rank."""
         return self._ranks.get(attempt, range(self._nodes))
 
     def blamed(self, failures: Iterable[Failure | None]) -> tuple[str, ...]:

@@ -14,7 +14,9 @@ from trainctl.agent.protocol.events import STAMP_LENGTH
 _STAMP = re.compile(rb"\n.{%d}" % STAMP_LENGTH)
 _LARGE_BATCH = 1024
 _LINE = re.compile(
-    r"(\d{4}-[-\dT:.]{18}Z) \[(?:rank (\d+)|node (\d+)(?: ([^\]]+))?)\] ?(.*)", re.DOTALL
+    r"(\d{4}-[-\dT:.]{18}Z) \[(?:(?!node )(?P<role>[-\w]+) )?"
+    r"(?:rank (?P<rank>\d+)|node (?P<node>\d+)(?: (?P<step>[^\]]+))?)\] ?(?P<text>.*)",
+    re.DOTALL,
 )
 
 
@@ -28,13 +30,13 @@ class LogLine:
     rank: int | None = None
     node: int | None = None
     step: str | None = None
+    role: str | None = None
 
     def __str__(self) -> str:
-        if self.rank is not None:
-            return f"[rank {self.rank}] {self.text}"
-        if self.node is not None:
-            return f"[node {self.node}{' ' + self.step if self.step else ''}] {self.text}"
-        return self.text
+        if self.rank is None and self.node is None:
+            return self.text
+        source = f"node {self.node}" if self.rank is None else f"rank {self.rank}"
+        return f"[{' '.join(filter(None, (self.role, source, self.step)))}] {self.text}"
 
 
 def parse_lines(chunk: bytes, procs_per_node: int | None) -> Iterator[LogLine]:
@@ -45,10 +47,11 @@ def parse_lines(chunk: bytes, procs_per_node: int | None) -> Iterator[LogLine]:
 def parse_line(line: str, procs_per_node: int | None = None) -> LogLine:
     if not (match := _LINE.fullmatch(line)):
         return LogLine(text=line)
-    rank, node = (int(number) if number else None for number in match.group(2, 3))
-    if rank is not None and procs_per_node:
+    rank, node = (int(number) if number else None for number in match.group("rank", "node"))
+    if rank is not None and procs_per_node and not match["role"]:
         node = rank // procs_per_node
-    return LogLine(text=match[5], time=match[1], rank=rank, node=node, step=match[4])
+    text, step, role = match.group("text", "step", "role")
+    return LogLine(text=text, time=match[1], rank=rank, node=node, step=step, role=role)
 
 
 def end_of_batch(chunk: bytes, start: int) -> int:
@@ -82,9 +85,11 @@ def _has_stamps_left(lines: bytes, bare: bytes) -> bool:
     return len(lines) - len(bare) != STAMP_LENGTH * (bare.count(b"\n") - 1)
 
 
-def of_ranks(chunk: bytes, ranks: Sequence[int]) -> bytes:
-    numbers = b"|".join(b"%d" % rank for rank in ranks)
-    lines = re.findall(rb"\n.{%d}\[rank (?:%s)\].*" % (STAMP_LENGTH, numbers), b"\n" + chunk)
+def of_ranks(chunk: bytes, ranks: Sequence[int], roles: Sequence[str] = ()) -> bytes:
+    """The lines of these ranks in these roles. None of either stands for all."""
+    role = b"(?:%s) " % "|".join(map(re.escape, roles)).encode() if roles else rb"(?:[-\w]+ )?"
+    rank = rb"rank (?:%s)\]" % b"|".join(b"%d" % rank for rank in ranks) if ranks else b""
+    lines = re.findall(rb"\n.{%d}\[%s%s.*" % (STAMP_LENGTH, role, rank), b"\n" + chunk)
     return b"".join(lines)[1:] + b"\n" if lines else b""
 
 

@@ -151,7 +151,7 @@ def checked(info: Info) -> Info:
     if (
         not all(isinstance(text, str) for text in (*texts, *labels))
         or not all(isinstance(text, str | None) for text in optional)
-        or not isinstance(info.nodes, int)
+        or not all(isinstance(count, int) for count in (info.nodes, *(info.roles or {}).values()))
         or not 0 <= info.created < 1e11
     ):
         raise ValueError("a field has the wrong type")

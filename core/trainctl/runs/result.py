@@ -115,7 +115,7 @@ def status_and_attempts(
     ended = event.time if event else None
     if broke_off is not None and failure and not seen.events:
         ended = info.created
-    failure = failure and _with_host(failure, attempts, seen)
+    failure = failure and _with_role(_with_host(failure, attempts, seen), info, attempts)
     status = attrs.evolve(status, state=state, exit_code=exit_code, failure=failure, ended=ended)
     return attrs.evolve(
         status, blamed=attempts.blamed([*(status.failures or ()), failure])
@@ -203,6 +203,7 @@ def _completed(cause: Failure, agents: Failure) -> Failure:
         host=cause.host or (agents.host if same_node else None),
         rank=agents.rank,
         step=agents.step,
+        role=agents.role if same_node else None,
         evidence="\n".join(filter(None, (cause.evidence, agents.evidence))),
         advice=cause.advice or agents.advice,
         exit_code=agents.exit_code,
@@ -217,6 +218,16 @@ def _with_host(failure: Failure, attempts: Attempts, seen: Observation) -> Failu
             return attrs.evolve(failure, host=hosts.get(failure.node))
         return failure
     return attempts.placed(failure, attempts.count - 1) if attempts.count else failure
+
+
+def _with_role(failure: Failure, info: RunInfo, attempts: Attempts) -> Failure:
+    """Neither a scheduler nor a member that was cut off knows it."""
+    members = attempts.members(failure.attempt or 0)
+    if failure.role or failure.node is None or failure.node not in members:
+        return failure
+    rank = members.index(failure.node)
+    role = next((name for name in info.roles or () if rank in info.ranks_of(name)), None)
+    return attrs.evolve(failure, role=role)
 
 
 _FORGOTTEN = Failure(

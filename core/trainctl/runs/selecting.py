@@ -13,9 +13,10 @@ from trainctl.scheduler import LogReader
 
 
 class Selection:
-    """The lines of some ranks or of all, in one attempt or in all. Attempts count from 0."""
+    """The lines of some ranks and roles, or all; of one attempt, counted from 0, or all."""
 
-    def __init__(self, ranks: Sequence[int], attempt: int | None) -> None:
+    def __init__(self, ranks: Sequence[int], roles: Sequence[str], attempt: int | None) -> None:
+        self._roles = roles
         self._ranks = ranks
         self._wanted = attempt
         self._attempt = 0
@@ -40,4 +41,5 @@ class Selection:
         return Update(lines=last_lines((update.lines for update in self.so_far(reader)), count))
 
     def _of_ranks(self, lines: bytes) -> bytes:
-        return of_ranks(lines, self._ranks) if self._ranks and lines else lines
+        is_choosy = self._ranks or self._roles
+        return of_ranks(lines, self._ranks, self._roles) if is_choosy and lines else lines

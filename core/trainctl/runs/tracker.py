@@ -14,7 +14,7 @@ import attrs
 
 from trainctl.agent.protocol.events import Event
 from trainctl.agent.protocol.requests import SERVE, Reply, Request
-from trainctl.errors import TrainctlError, UnreachableError, UsageError
+from trainctl.errors import TrainctlError, UnreachableError, UsageError, unknown
 from trainctl.model.status import Status
 from trainctl.runs.events import typed_events
 from trainctl.runs.follow import Update, follow
@@ -96,20 +96,22 @@ class Tracker:
         following: bool,
         ranks: Sequence[int] = (),
         nodes: Sequence[int] = (),
+        roles: Sequence[str] = (),
         tail: int | None = None,
         attempt: int | None = None,
     ) -> Iterator[Update]:
         """`attempt` counts from 1, as people do."""
         if tail is not None and tail < 0:
             raise UsageError(f"tail must be 0 or more, not {tail}")
-        if ranks and self.record.launcher == "none":
+        if ranks and (launcher := self.record.launcher) in ("none", "ray") and not self.info.roles:
             raise UsageError(
-                f"run {self.info.id} has `launcher: none`, so choose its lines by node"
+                f"run {self.info.id} has `launcher: {launcher}`, so choose its lines by node"
             )
+        self.check_roles(roles)
         if attempt is not None:
             self._check_attempt(attempt, following)
-        selection = Selection(ranks, None if attempt is None else attempt - 1)
-        wanted = self._nodes_to_read(ranks, nodes)
+        selection = Selection(ranks, roles, None if attempt is None else attempt - 1)
+        wanted = self._nodes_to_read(ranks, nodes or self._nodes_of(roles))
         following = following and not self.record.result
         while following and self._is_being_submitted():
             time.sleep(0.2)
@@ -267,7 +269,7 @@ class Tracker:
     def _nodes_to_read(self, ranks: Sequence[int], nodes: Sequence[int]) -> list[int] | None:
         for node in nodes:
             self._check_node(node)
-        if ranks and (each := self.record.procs_per_node):
+        if ranks and not self.info.roles and (each := self.record.procs_per_node):
             last = each * self.info.nodes - 1
             if strays := [rank for rank in ranks if not 0 <= rank <= last]:
                 raise UsageError(f"run {self.info.id} has ranks 0 to {last}, not {strays[0]}")
@@ -278,6 +280,16 @@ class Tracker:
         elif ranks:  # A scheduler may otherwise follow only some nodes.
             nodes = nodes or range(self.info.members)
         return sorted(set(nodes)) or None
+
+    def _nodes_of(self, roles: Sequence[str]) -> Sequence[int]:
+        """Those that may have had one of them."""
+        if roles and self._is_elastic():
+            return range(self.info.members)
+        return [node for role in roles for node in self.info.ranks_of(role)]
+
+    def check_roles(self, roles: Sequence[str]) -> None:
+        for role in (role for role in roles if role not in (self.info.roles or ())):
+            raise UsageError(f"run {self.info.id}: {unknown('role', role, self.info.roles or ())}")
 
     def _is_elastic(self) -> bool:
         recipe = (self.record.description or {}).get("recipe", {})

@@ -6,6 +6,8 @@ import re
 import shlex
 import time
 
+import attrs
+
 from trainctl.agent.protocol.failures import without_escapes
 from trainctl.model.fields import format_duration
 from trainctl.model.job import BASH
@@ -59,7 +61,7 @@ def hosts(status: Status, most: int = _HOSTS_SHOWN) -> str | None:
 
 def place(failure: Failure) -> str:
     """`node 1, rank 9, host gpu-17`, as far as it is known."""
-    parts = {"node": failure.node, "rank": failure.rank, "step": failure.step, "host": failure.host}
+    parts = {name: getattr(failure, name) for name in ("role", "node", "rank", "step", "host")}
     return ", ".join(f"{name} {value}" for name, value in parts.items() if value is not None)
 
 
@@ -79,6 +81,15 @@ def _code(status: Status) -> str:
     )
 
 
+def _roles(status: Status) -> str:
+    def one(name: str, nodes: int) -> str:
+        ranks = status.ranks_of(name)
+        own = hosts(attrs.evolve(status, hosts=(status.hosts or ())[ranks.start : ranks.stop]), 2)
+        return f"{name} ({nodes} node{'s' * (nodes > 1)}{f', on {own}' if own else ''})"
+
+    return ", ".join(one(name, nodes) for name, nodes in (status.roles or {}).items())
+
+
 def description(status: Status) -> dict[str, str]:
     """Who ran what, where, and for how long. What is not known is left out."""
     facts = {
@@ -89,6 +100,7 @@ def description(status: Status) -> dict[str, str]:
         "image": status.image,
         "labels": " ".join(f"{name}={value}" for name, value in (status.labels or {}).items()),
         "owner": status.owner,
+        "roles": _roles(status),
         "hosts": hosts(status),
         "elapsed": elapsed(status),
     }

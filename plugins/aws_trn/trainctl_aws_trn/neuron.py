@@ -24,7 +24,7 @@ def user_value(ctx: Context, name: str) -> str | None:
 
 def problems(ctx: Context) -> Iterator[Problem]:
     yield from _lnc_problems(ctx)
-    if ctx.job.launcher != "none":
+    if ctx.has_ranks:
         yield from _worker_problems(ctx)
     name, devices = ctx.machine.name, _options(ctx).neuron_devices
     if ctx.family == FAMILY and devices and 1 < devices < _type(ctx).devices:

@@ -101,7 +101,7 @@ def trainctl_setup_network(ctx: Context) -> Iterator[Step]:
 def trainctl_launch(ctx: Context) -> Iterator[Wrapper]:
     hardware = HARDWARE.get(ctx.machine.name)
     # A node's only process may use all of its GPUs.
-    if hardware is None or ctx.job.launcher == "none" or ctx.procs_per_node == 1:
+    if hardware is None or not ctx.has_ranks or ctx.procs_per_node == 1:
         return
     given = gke_options(ctx.options).gpus_per_numa_node
     if each := hardware.gpus_per_numa_node if given is None else given:

@@ -10,7 +10,7 @@ from trainctl import Context, EnvVar
 
 
 def task_variables(ctx: Context) -> list[EnvVar]:
-    nodes, is_ranked = ctx.job.nodes, ctx.job.launcher != "none"
+    nodes, is_ranked = ctx.role_nodes, ctx.has_ranks
     each = ctx.procs_per_node if is_ranked else 1
     tasks = "${WORLD_SIZE}" if is_ranked else "${TRAINCTL_NNODES}"
     count = "${TRAINCTL_NNODES}" if ctx.job.elastic else nodes
@@ -23,7 +23,7 @@ def task_variables(ctx: Context) -> list[EnvVar]:
         "NTASKS_PER_NODE": str(each),
         **dict.fromkeys(("TASKS_PER_NODE", "STEP_TASKS_PER_NODE"), layout),
     }
-    if ctx.job.elastic:
+    if ctx.job.elastic or ctx.role:
         values |= dict.fromkeys(("NNODES", "JOB_NUM_NODES", "STEP_NUM_NODES"), str(count))
     if each > 1:
         values["CPUS_PER_TASK"] = "${TRAINCTL_SLURM_CPUS}"  # node.sh.j2 works it out

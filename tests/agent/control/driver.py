@@ -4,15 +4,15 @@ from trainctl.agent.control.coordinator import Coordinator
 from trainctl.agent.control.run_state import Ways
 from trainctl.agent.protocol.control import Barrier, Hello, Member, Past, Report, Stage
 from trainctl.agent.protocol.failures import Failure, Fault
-from trainctl.agent.protocol.plan import Plan
+from trainctl.agent.protocol.plan import Plan, Role
 from trainctl.agent.protocol.stops import StopWord, stopped
 
 EPOCH = 1e9
 
 
 class Ports:
-    def pick(self, attempt):
-        return 20003 + attempt
+    def pick(self, attempt, roles):
+        return tuple(20003 + attempt * roles + role for role in range(roles))
 
     def was_taken(self, port, failure):
         return failure.evidence == f"{port} is in use"
@@ -21,6 +21,7 @@ class Ports:
 def plan_with(**keys):
     usual = {"restarts": 0, "requeues": 3, "start_timeout": 1800, "node_timeout": 300}
     usual |= {"nodes": 1, "spares": 0, "min_nodes": keys.get("nodes", 1), "steps": ()}
+    usual["roles"] = (Role("", keys.get("nodes", 1), 1, "direct", ("true",)),)
     fields = {**dict.fromkeys(Plan._fields), **usual, "stop_signal": "SIGTERM", "grace": 120}
     return Plan(**{**fields, "output_dir": "/out", **keys})
 

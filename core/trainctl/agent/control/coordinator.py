@@ -8,11 +8,7 @@ passes (`tick`). Each may find a fault, which `Blame` weighs. `RunState` then mo
 from __future__ import annotations
 
 from ..protocol import failures
-from ..protocol.control import (
-    Hello,
-    Phase,
-    Report,
-)
+from ..protocol.control import STARTED, WORKERS_GONE, Hello, Milestone, Phase, Report
 from ..protocol.failures import Failure, Fault, Grade
 from ..protocol.plan import Revision
 from ..protocol.stops import StopWord, stopped
@@ -55,6 +51,7 @@ class Coordinator(RunState):
         if report is None:
             return
         old, presence.report = presence.report, report
+        was_over = self._barriers.milestone() == Milestone(self.course.attempt, WORKERS_GONE)
         self._barriers.update(index, report, self.course.attempt)
         if report.progress != old.progress and index in self._seats:
             self._hangs.note(index, old.progress, report.progress, now)
@@ -67,7 +64,9 @@ class Coordinator(RunState):
         if self.phase >= Phase.FINALIZING and not report.leaving:
             # A stop may come in one report with the step that it cut short.
             self._stop = self._stop or report.stop
-        if report.fault and report.fault != old.fault:
+        # Once all workers have gone, one node's services may well miss another's.
+        is_late = was_over and report.fault and report.fault.grade in (Grade.ECHO, Grade.WORKER)
+        if report.fault and report.fault != old.fault and not is_late:
             self._take_fault(index, report.fault, now)
         if report.stop and (report.stop, report.leaving) != (old.stop, old.leaving):
             self._take_stop(index, report.stop, report.leaving, now)
@@ -131,11 +130,18 @@ class Coordinator(RunState):
         elif self.phase is Phase.RUNNING and self._blame.cause:
             if self._blame.echo_has_waited(now):
                 self._enter(Phase.STOPPING)
+        elif self.phase is Phase.RUNNING and self._awaits_readiness():
+            self._hangs.restart(now)  # `ready` has a timeout of its own.
+            self.updates.since = now
         elif self.phase is Phase.RUNNING:
             hang = self._hangs.check(members, self._seats, self.course.attempt, now)
             if hang:
                 self._offer(hang, now)
                 self._enter(Phase.STOPPING)
+
+    def _awaits_readiness(self) -> bool:
+        attempt, number = self._barriers.milestone()
+        return attempt == self.course.attempt and number < STARTED
 
     def _time_the_trial(self, now: float) -> None:
         """A program whose steps cannot be read is trusted once it has run for a while."""
@@ -146,9 +152,13 @@ class Coordinator(RunState):
             message = f"the update's steps did not finish within {limit:g}s"
             self._offer(Fault(Grade.WORKER, Failure("step", message)), now)
         elif self.phase is Phase.RUNNING and not self._blame.cause:
-            patience = limit if self.course.progress.advanced else min(limit, _PROBATION)
-            if now > updates.since + patience:
+            if not self.course.progress.advanced and now > updates.since + min(limit, _PROBATION):
                 updates.accept()
+            elif now > updates.since + limit:
+                message = f"the update made no step within {limit:g}s"
+                advice = "If it only needs that long to start, raise `start_timeout`."
+                self._offer(Fault(Grade.WORKER, Failure("hang", message, advice=advice)), now)
+                self._enter(Phase.STOPPING)
 
     def _take_fault(self, index: int, fault: Fault, now: float) -> None:
         if fault.grade is Grade.FINAL:
@@ -171,7 +181,7 @@ class Coordinator(RunState):
         elif self._is_spare(index) and not is_own:
             self._drop_spare(index, fault)
         elif fault.host_fault and not is_own and self._swap({index: fault}, now):
-            self._barriers.busy.discard(index)  # What it could not kill will never run again.
+            self._barriers.release(index)  # What it could not kill will never run again.
         else:
             self._end(self._away_from_host(fault), now)
 

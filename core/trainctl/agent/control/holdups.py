@@ -29,8 +29,16 @@ class Place(NamedTuple):
     """Of those ranks' samples, the part that found them there."""
 
 
+def by_role(groups: Sequence[StackGroup]) -> dict[str, list[StackGroup]]:
+    """Each is a world of its own. Those in which a rank stands out come first."""
+    worlds: dict[str, list[StackGroup]] = {}
+    for group in groups:
+        worlds.setdefault(group.role, []).append(group)
+    return dict(sorted(worlds.items(), key=lambda world: not find_holdup(world[1]).ranks))
+
+
 def find_holdup(groups: Sequence[StackGroup]) -> Holdup:
-    """A rank is named if most samples point to it. The firmest kind of evidence goes first."""
+    """A rank of one role is named if most samples point to it. The firmest evidence goes first."""
     samples: dict[int, list[StackGroup]] = {}
     for group in groups:
         samples.setdefault(group.sample, []).append(group)
@@ -105,10 +113,11 @@ def suspects_first(groups: Sequence[StackGroup], holdup: Holdup) -> list[Place]:
 
 def explain_hang(groups: list[StackGroup], message: str, advice: str, exit_code: int) -> Fault:
     """`message` is the symptom, and `advice` is for when no rank stands out."""
+    role, groups = next(iter(by_role(groups).items()), ("", []))
     holdup, everyone = find_holdup(groups), _ranks(groups)
     rank = min(everyone) if len(everyone) == 1 else min(holdup.ranks, default=None)
     if len(everyone) > 1:
-        message += f"; {holdup.finding}"
+        message += f"; in {role}, {holdup.finding}" if role else f"; {holdup.finding}"
     if holdup.ranks:
         advice = f"Look at what rank {rank} waits for. The log has every rank's stack."
     found = suspects_first(groups, holdup)
@@ -118,7 +127,7 @@ def explain_hang(groups: list[StackGroup], message: str, advice: str, exit_code:
     failure = Failure(
         "hang", message, node, rank, evidence=evidence, advice=advice, exit_code=exit_code
     )
-    return Fault(Grade.WORKER, failure)
+    return Fault(Grade.WORKER, failure._replace(role=role or None))
 
 
 def rank_names(ranks: Sequence[int]) -> str:

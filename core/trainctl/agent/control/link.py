@@ -19,6 +19,7 @@ from ..protocol.control import (
     Past,
     Personal,
     Report,
+    Roster,
     Transfer,
 )
 from ..protocol.events import Progress
@@ -49,6 +50,7 @@ class Link:
         self._closed: float | None = 0.0
         self._nudged, self._nudge = os.pipe()
         os.set_blocking(self._nudge, False)
+        self._roster = Roster()
         self.report = Report()
         self.past = Past(member.requeues, member.requeues)
         self.news: tuple[Personal, Directive] | None = None
@@ -131,8 +133,11 @@ class Link:
                 if not data:
                     return
                 *lines, inbox = (inbox + data).split(b"\n")
-                if directives := [line for line in lines if line]:
-                    self.news = wire.parse_directive(directives[-1])
+                for roster in map(wire.parse_roster, lines):
+                    self._roster = roster or self._roster
+                if directives := [line for line in lines if line.startswith(b"[")]:
+                    personal, directive = wire.parse_directive(directives[-1])
+                    self.news = personal, directive._replace(roster=self._roster)
                 if lines:  # Last, or frozen workers might go on by news that is out of date.
                     self._heard, self._closed = self._clock.now(), None
                 if directives:

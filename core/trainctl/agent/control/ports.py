@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import re
 
 from ..protocol.failures import Failure
@@ -37,14 +38,16 @@ class WorkerPorts:
         self._ports = [block + n for n in range(FIRST_WORKER, BLOCK)]
         self._loopback = loopback
 
-    def first_choice(self, attempt: int) -> int:
-        """What `pick` gives, unless another program has that port."""
-        return self._ports[attempt % len(self._ports)]
+    def first_choice(self, attempt: int, role: int = 0, roles: int = 1) -> int:
+        """What `pick` gives that role, unless another program has one of the ports."""
+        return self._ports[(attempt * roles + role) % len(self._ports)]
 
-    def pick(self, attempt: int) -> int:
-        first = self._ports.index(self.first_choice(attempt))
+    def pick(self, attempt: int, roles: int) -> tuple[int, ...]:
+        """One for each role, as their first nodes may be one machine."""
+        first = self._ports.index(self.first_choice(attempt, 0, roles))
         ports = self._ports[first:] + self._ports[:first]
-        return next((port for port in ports if wire.is_free(port, self._loopback)), ports[0])
+        free = (port for port in ports if wire.is_free(port, self._loopback))
+        return tuple(dict.fromkeys([*itertools.islice(free, roles), *ports]))[:roles]
 
     def was_taken(self, port: int, failure: Failure) -> bool:
         """Whether a stranger got there first. It is asked once the workers are gone."""

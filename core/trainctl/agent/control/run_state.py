@@ -14,6 +14,7 @@ from ..protocol.control import (
     Personal,
     Phase,
     Report,
+    Roster,
     Seat,
     Stage,
 )
@@ -41,6 +42,8 @@ TRANSITIONS = {
     Phase.DECIDED: (),
 }
 _MOST_ABSENT = 64
+_LONGEST_ROSTER = 4096
+"""Each member gets it whole, and then holds it in a variable, which Linux limits."""
 _MOST_EXCUSED = 2
 """A program that takes the port from itself must not go on for ever."""
 
@@ -83,7 +86,7 @@ class RunState:
         self._reseat = False
         """A member has come or gone since the seats were given."""
         self._last_arrival = 0.0
-        self._port = 0
+        self._master_ports: tuple[int, ...] = ()
         self._allocated = 0.0
         self._loss: Fault | None = None
         """The loss of a member, for which the current attempt gives way to another."""
@@ -93,6 +96,7 @@ class RunState:
         self._verdict: Verdict | None = None
         self.phase = Phase.JOINING
         self.course = Course()
+        self.roster = Roster()
         self.updates = Updates(Revision(0, digest, plan.snapshot, plan.commit))
         self.latest: tuple[int, AttemptStart] | None = None
         """The latest attempt's number, and its event."""
@@ -111,7 +115,8 @@ class RunState:
             assignment=self._assignment,
             past=self.updates.added_to(past) if self._assignment else None,
             barrier=self._barrier(),
-            port=self._port,
+            milestone=self._barriers.milestone(),
+            ports=self._master_ports,
             restarted_for=self.course.restarted_for,
             stacks=self._hangs.asked is not None,
             pairing=self._suspects.round,
@@ -183,8 +188,11 @@ class RunState:
 
     def _with_host(self, fault: Fault) -> Fault:
         """At once, as a replacement may soon have that index."""
-        host = fault.failure.host or self._members.host_of(fault.failure.node)
-        return fault.with_failure(fault.failure._replace(host=host))
+        failure = fault.failure
+        host = failure.host or self._members.host_of(failure.node)
+        seat = None if failure.node is None else self._seats.get(failure.node)
+        role = failure.role or (seat and seat.role) or None
+        return fault.with_failure(failure._replace(host=host, role=role))
 
     def _end(self, fault: Fault, now: float) -> None:
         self._offer(fault, now)
@@ -255,19 +263,23 @@ class RunState:
         members, course, updates = self._members, self.course, self.updates
         before, seated = self._seating.ranks, self._proposal()
         self._seating.ranks = seated
-        self._seats = {index: Seat(rank) for rank, index in enumerate(seated) if index is not None}
+        roles = self._plan.ranks_by_role(len(seated))
+        seats = [Seat(rank, role) for role, ranks in roles.items() for rank in ranks]
+        self._seats = {index: seat for index, seat in zip(seated, seats) if index is not None}
         if None not in seated:
             members.vacant = {index: since for index, since in members.vacant.items() if not index}
             if self._plan.elastic and self._assignment:
                 self.notes += self._seating.changes_since(before)
-        master = None if seated[0] is None else members.present[seated[0]].member.address
+        addresses = tuple("" if i is None else members.present[i].member.address for i in seated)
+        if addresses != self.roster.addresses and len(addresses) <= _LONGEST_ROSTER:
+            self.roster = Roster(addresses)
         updates.note(course.attempt)
         self._assignment = Assignment(
             updates.current.plan,
             course.attempt,
             course.requeues,
             len(seated),
-            master,
+            tuple(addresses[ranks.start] for ranks in roles.values()),
             updates.switches,
         )
         hosts = tuple(map(members.host_of, seated))
@@ -291,8 +303,9 @@ class RunState:
     def _start_attempt(self, now: float) -> None:
         self._enter(Phase.RUNNING)
         self._seating.note_start()
-        self._port = self._ports.pick(self.course.attempt)
-        self._barriers.busy = set(self._seats)
+        self._master_ports = self._ports.pick(self.course.attempt, len(self._plan.roles))
+        for index in self._seats:
+            self._barriers.occupy(index)
         self._blame.began = self.updates.since = now
         self._hangs.restart(now)
 
@@ -378,7 +391,7 @@ class RunState:
         excused = self.course.excused - len(self.updates.code[1:])
         if not cause or cause.grade is not Grade.WORKER or excused >= _MOST_EXCUSED:
             return False
-        return self._ports.was_taken(self._port, cause.failure)
+        return any(self._ports.was_taken(port, cause.failure) for port in self._master_ports)
 
     def _decide(self) -> None:
         course, cause = self.course, self._blame.cause

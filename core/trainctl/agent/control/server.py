@@ -13,7 +13,16 @@ from typing import Callable
 from .. import threads
 from ..clock import Clock
 from ..protocol.codec import decode
-from ..protocol.control import Directive, Handshake, Hello, Member, Personal, Report, Transfer
+from ..protocol.control import (
+    Directive,
+    Handshake,
+    Hello,
+    Member,
+    Personal,
+    Report,
+    Roster,
+    Transfer,
+)
 from ..protocol.plan import Plan
 from . import wire
 from .coordinator import Coordinator
@@ -41,6 +50,7 @@ class _Peer:
         self.personal: Personal | None = None
         self.packed_personal = b""
         self.told = b""
+        self.roster: Roster | None = None
 
 
 def _require_open_files(nodes: int) -> None:
@@ -83,6 +93,7 @@ class Server:
         self._peers: dict[int, _Peer] = {}
         self._directive: Directive | None = None
         self._packed = b""
+        self._roster, self._roster_line = Roster(), wire.line(Roster())
         self._listener.setblocking(False)
         self._selector.register(self._listener, selectors.EVENT_READ)
         threads.start(self._run)
@@ -219,8 +230,13 @@ class Server:
             audience = list(self._peers.values())
         elif turn and turn[0] in self._peers:
             audience.append(self._peers[turn[0]])
+        if (roster := self.coordinator.roster) is not self._roster:
+            self._roster, self._roster_line = roster, wire.line(roster)
         for peer in audience:
             assert peer.member
+            if peer.roster is not self._roster:
+                peer.roster = self._roster
+                self._send(peer, self._roster_line)
             personal = self.coordinator.personal(peer.member.index)
             if personal != peer.personal:
                 peer.personal, peer.packed_personal = personal, wire.packed(personal)

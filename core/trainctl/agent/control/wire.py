@@ -11,7 +11,7 @@ import os
 import socket
 
 from ..protocol.codec import decode, encode
-from ..protocol.control import Directive, Handshake, Personal, Transfer
+from ..protocol.control import Directive, Handshake, Personal, Roster, Transfer
 from ..protocol.requests import Request
 
 LONGEST_HANDSHAKE = 1 << 10
@@ -44,6 +44,11 @@ def line(message: object) -> bytes:
 def directive_line(personal: bytes, directive: bytes) -> bytes:
     """From parts that are `packed` already, as thousands of members get the same directive."""
     return b"[%s,%s]\n" % (personal, directive)
+
+
+def parse_roster(text: bytes) -> Roster | None:
+    """None for a line of another kind."""
+    return decode(Roster, json.loads(text)) if text.startswith(b"{") else None
 
 
 def parse_directive(text: bytes) -> tuple[Personal, Directive]:

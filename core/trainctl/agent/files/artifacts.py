@@ -95,6 +95,22 @@ class Artifacts:
         shutil.rmtree(folder)
         self._spool.say(f"the flight recorder's dumps are in {target}")
 
+    def keep_service_logs(self, folder: str, attempt: int) -> None:
+        """Copy its files less the secrets in them, and those of the folders that it links to."""
+        target = os.path.join(self.folder, f"services-attempt{attempt}")
+        for entry in os.listdir(folder):
+            top = os.path.join(folder, entry)
+            inside = [os.path.join(at, name) for at, _, names in os.walk(top) for name in names]
+            for path in inside or [top]:
+                if os.path.isfile(path) and os.path.getsize(path):
+                    self._copy_masked(path, os.path.join(target, os.path.relpath(path, folder)))
+
+    def _copy_masked(self, path: str, target: str) -> None:
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        with open(path, "rb") as source, open(target, "wb") as copy:
+            while lines := source.read(1 << 20) + source.readline(1 << 20):
+                copy.write(self._masker.mask(lines))
+
     def copy_logs(self) -> None:
         if not self._plan.output_lasts:
             return

@@ -18,8 +18,8 @@ from ..logs.pump import Pump
 from ..logs.secrets import Masker
 from ..process.children import Processes
 from ..process.guardian import Guardian
+from ..process.node import Node
 from ..protocol.failures import FaultError
-from ..protocol.plan import Plan
 from ..workers.attempt import Attempt
 from ..workers.group import write_wrapper
 from ..workers.hook import channel
@@ -50,8 +50,9 @@ class Tenant:
         args.plan, args.sealed, args.spool, self._next_run = order
         return True
 
-    def learn(self, plan: Plan, attempt: Attempt, lessons: dict[int, list[Import]]) -> None:
+    def learn(self, node: Node, attempt: Attempt, lessons: dict[int, list[Import]]) -> None:
         """Take the next run to be like this one."""
+        plan = node.plan
         with contextlib.suppress(FaultError):
             launches = attempt.forecast(0, candidate_ports(self._next_run, plan.ports)[0])
             workers = [
@@ -59,7 +60,7 @@ class Tenant:
                 for rank, imports in lessons.items()
                 if imports
             ]
-            wrappers = [wrapper.run for wrapper in plan.wrappers]
+            wrappers = [wrapper.run for wrapper in node.role.wrappers]
             renamed = _replaced(workers, plan.run_id, self._next_run)
             self._bequest = tuple(attempt.hook.kind), wrappers, renamed
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import hashlib
+import hmac
 import json
 import os
 import re
 from typing import Iterable, Mapping
 
 TOKEN = "TRAINCTL_TOKEN"
+SHARED_TOKEN = "TRAINCTL_SHARED_TOKEN"
+"""What a plugin's `token` variables hold. The run's own token cannot be worked out from it."""
 MASK = b"***"
 # Masking anything shorter would garble the log, and show the value by its context.
 _SHORTEST = 4
@@ -22,6 +25,13 @@ def read_secrets(path: str, names: Iterable[str], sealed: str | None = None) -> 
 
     For a run in a hold those are the hold's, whose token opens the run's own in the file `sealed`.
     """
+    secrets = _read(path, names, sealed)
+    if token := secrets.get(TOKEN):
+        secrets[SHARED_TOKEN] = hmac.new(token.encode(), b"shared", "sha256").hexdigest()
+    return secrets
+
+
+def _read(path: str, names: Iterable[str], sealed: str | None) -> dict[str, str]:
     if sealed:
         with open(sealed, "rb") as binary:
             nonce, data = binary.read(_NONCE), binary.read()

@@ -13,7 +13,7 @@ Exports = Dict[str, Optional[str]]
 # Another launcher's idea of the job would mislead a worker, as would Slurm's of its one task.
 _INHERITED = re.compile(
     r"(LOCAL_|GROUP_|ROLE_|NODE_)?RANK|(LOCAL_|GROUP_|ROLE_)?WORLD_SIZE|MASTER_(ADDR|PORT)"
-    r"|PET_\w+|TORCHELASTIC_\w+|TRAINCTL_(TOKEN|LAUNCH|GIT_COMMIT)"
+    r"|PET_\w+|TORCHELASTIC_\w+|TRAINCTL_(TOKEN|LAUNCH|GIT_COMMIT|HOSTS|ROLE_\w+|SERVICE_DIR)"
     r"|SLURM_(PROCID|LOCALID|GTIDS|NTASKS|NPROCS|NTASKS_PER_NODE|TASK_PID|STEP_NUM_TASKS)"
     r"|SLURM_(STEP_)?TASKS_PER_NODE|SUBMITIT_EXECUTOR"
     r"|PMI_(RANK|SIZE|FD)|PMIX_RANK|OMPI_COMM_WORLD_\w+"
@@ -77,32 +77,42 @@ def _is_late(entry: Variable) -> bool:
     return entry.mode == "expand" or entry.workers_only
 
 
+def with_token(entries: Sequence[Variable], token: str) -> tuple[Variable, ...]:
+    return tuple(e._replace(value=token, mode="set") if e.mode == "token" else e for e in entries)
+
+
 class Environment:
     """The variables so far, and the changes that are laid over them for each process."""
 
-    def __init__(self, base: Mapping[str, str], overlay: Sequence[Variable]) -> None:
+    def __init__(
+        self, base: Mapping[str, str], late: Sequence[Variable] = (), user: Sequence[Variable] = ()
+    ) -> None:
         self.base = dict(base)
-        self.overlay = list(overlay)
+        self._late, self._user = late, user
+        # The user's plain values come first too, so that any `expand` can name them.
+        plain = [entry for entry in user if entry.mode in ("set", "unset")]
+        late = [entry for entry in late if entry.name not in {e.name for e in plain}]
+        self._overlay = [*plain, *late, *(entry for entry in user if entry not in plain)]
 
     @classmethod
-    def of_node(
-        cls,
-        inherited: Mapping[str, str],
+    def inherited(cls, variables: Mapping[str, str]) -> Environment:
+        base = {name: text for name, text in variables.items() if not _INHERITED.fullmatch(name)}
+        return cls({"PYTHONUNBUFFERED": "1", **base})
+
+    def within(
+        self,
         given: Mapping[str, str],
-        plugins: Sequence[Variable],
-        user: Sequence[Variable],
+        plugins: Sequence[Variable] = (),
+        user: Sequence[Variable] = (),
     ) -> Environment:
-        base = {name: text for name, text in inherited.items() if not _INHERITED.fullmatch(name)}
-        base.setdefault("PYTHONUNBUFFERED", "1")
-        base.update(given)
+        """A copy with further variables. A recipe's entry replaces its earlier one of that name."""
+        base = {**self.base, **given}
         for entry in plugins:
             if not _is_late(entry):
                 _apply(base, entry)
-        # The user's plain values come first too, so that any `expand` can name them.
-        plain = [entry for entry in user if entry.mode in ("set", "unset")]
-        late = [entry for entry in plugins if _is_late(entry)]
-        late = [entry for entry in late if entry.name not in {e.name for e in plain}]
-        return cls(base, [*plain, *late, *(entry for entry in user if entry not in plain)])
+        names = {entry.name for entry in user}
+        kept = (entry for entry in self._user if entry.name not in names or not entry.origin)
+        return Environment(base, [*self._late, *filter(_is_late, plugins)], [*kept, *user])
 
     def absorb(self, exports: Exports) -> None:
         for name, value in exports.items():
@@ -121,7 +131,7 @@ class Environment:
     def _build(self, extra: Mapping[str, str], strict: bool) -> dict[str, str]:
         env = {**self.base, **extra}
         env.pop("PWD", None)
-        for entry in self.overlay:
+        for entry in self._overlay:
             try:
                 if strict or not entry.workers_only:
                     _apply(env, entry)

@@ -56,6 +56,20 @@ class Barrier(NamedTuple):
         return Barrier(self.stage, self.number + 1)
 
 
+class Milestone(NamedTuple):
+    """How far a member has come in an attempt that has services or roles.
+
+    Each `ready` of the Plan is one, in their order. Then come STARTED and WORKERS_GONE.
+    """
+
+    attempt: int = -1
+    number: int = 0
+
+
+STARTED = 1 << 20
+WORKERS_GONE = STARTED + 1
+"""A background role has no workers in this sense: nobody waits for its end."""
+NO_MILESTONE = Milestone()
 FIRST_BARRIER = Barrier()
 NO_PROGRESS = Progress()
 
@@ -81,7 +95,8 @@ class Seat(NamedTuple):
     """A member's part in an assignment."""
 
     rank: int
-    role: str = "default"
+    """Its node rank in the whole job."""
+    role: str = ""
 
 
 class Assignment(NamedTuple):
@@ -92,10 +107,19 @@ class Assignment(NamedTuple):
     attempt: int
     requeues: int
     nodes: int
-    master: str | None = None
-    """The address of the member that has rank 0."""
+    masters: tuple[str | None, ...] = ()
+    """The address of each role's first member, as in `Roster`."""
     switches: int = 0
     """How often the Plan has changed. Members prepare anew each time."""
+
+
+class Roster(NamedTuple):
+    """Each node rank's address: None for member 0's, and empty where the rank is vacant.
+
+    It grows with the job, so it is sent apart from the directives, and only when it has changed.
+    """
+
+    addresses: tuple[str | None, ...] = ()
 
 
 class Past(NamedTuple):
@@ -191,6 +215,7 @@ class Report(NamedTuple):
     """It has run the Plan's steps."""
     ready: bool = False
     """It is prepared, and nothing of an earlier attempt is left."""
+    milestone: Milestone = NO_MILESTONE
     finished: int = -1
     """The last attempt whose processes are all gone."""
     turn: Barrier | None = None
@@ -241,8 +266,10 @@ class Directive(NamedTuple):
     """What a member is to tell a new coordinator."""
     barrier: Barrier = FIRST_BARRIER
     """The last one that every member has reached."""
-    port: int = 0
-    """The attempt's MASTER_PORT."""
+    milestone: Milestone = NO_MILESTONE
+    """The same among those that still run the attempt."""
+    ports: tuple[int, ...] = ()
+    """The attempt's MASTER_PORT, for each role."""
     restarted_for: Failure | None = None
     stacks: bool = False
     """Members are to say where their workers are."""
@@ -255,6 +282,8 @@ class Directive(NamedTuple):
     """Why the run is ending, unless it has succeeded."""
     verdict: Verdict | None = None
     hold: Hold | None = None
+    roster: Roster = Roster()
+    """Filled in by the member that hears it."""
 
     @property
     def ending(self) -> bool:

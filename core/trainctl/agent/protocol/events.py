@@ -41,6 +41,7 @@ class Exit(NamedTuple):
     code: int | None
     rank: int | None = None
     step: str | None = None
+    role: str | None = None
 
 
 class Note(NamedTuple):

@@ -52,6 +52,7 @@ class Failure(NamedTuple):
     exit_code: int = CANNOT_RUN
     host: str | None = None
     attempt: int | None = None
+    role: str | None = None
 
     def brief(self) -> Failure:
         """Small enough to be repeated in a list of many."""

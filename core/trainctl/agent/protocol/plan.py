@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import signal
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from .codec import Json, decode
 from .failures import FailureKind
 
+Launcher = Literal["direct", "torchrun", "none", "single"]
+"""`none` is one process on each of a role's nodes, and `single` is one on its first."""
+
 
 class Step(NamedTuple):
-    """A bash script to run before the workers, beside them or after them."""
+    """A bash script to run before the workers or after them."""
 
     phase: str
     name: str
@@ -53,6 +57,46 @@ class Expand(NamedTuple):
     """A word of the command, in which each worker's own variables are filled in."""
 
     expand: str
+
+
+class Ready(NamedTuple):
+    """How a service or a role shows that others can use it: a port opens, or a script passes."""
+
+    port: int | None
+    run: str | None
+    timeout: float
+
+
+class Service(NamedTuple):
+    """A bash script to run beside the workers, on the nodes of some roles."""
+
+    name: str
+    run: str
+    roles: tuple[str, ...]
+    once: bool
+    """Only on the first of those nodes."""
+    ready: Ready | None
+    required: bool
+
+
+class Role(NamedTuple):
+    """What some of the nodes run, as a world of their own. A job without roles has one, unnamed."""
+
+    name: str
+    nodes: int
+    procs_per_node: int
+    launcher: Launcher
+    command: tuple[str | Expand, ...]
+    wrappers: tuple[Wrapper, ...] = ()
+    env: tuple[Variable, ...] = ()
+    user_env: tuple[Variable, ...] = ()
+    ready: Ready | None = None
+    background: bool = False
+    warm_start: bool = False
+
+    @property
+    def has_ranks(self) -> bool:
+        return self.launcher in ("direct", "torchrun")
 
 
 class Rule(NamedTuple):
@@ -103,18 +147,16 @@ class Plan(NamedTuple):
     user_env: tuple[Variable, ...]
     secrets: tuple[str, ...]
     steps: tuple[Step, ...]
-    services: tuple[Step, ...]
+    services: tuple[Service, ...]
     checks: tuple[Step, ...]
     pair_test: Step | None
     finalize: tuple[Step, ...]
-    launcher: str
-    wrappers: tuple[Wrapper, ...]
-    command: tuple[str | Expand, ...]
+    roles: tuple[Role, ...]
+    """In the order in which they start, and take the node ranks."""
     rules: tuple[Rule, ...]
     restarts: int
     requeues: int
     time_limit: float | None
-    warm_start: bool
     step_pattern: str | None
     step_timeout: float | None
     fail_on_nan: bool
@@ -136,6 +178,14 @@ class Plan(NamedTuple):
     @property
     def members(self) -> int:
         return self.nodes + self.spares
+
+    def ranks_by_role(self, nodes: int) -> dict[str, range]:
+        """The node ranks of each, in an assignment of so many. Only a lone role can shrink."""
+        ends = itertools.accumulate(role.nodes for role in self.roles)
+        return {
+            role.name: range(end - role.nodes, min(end, nodes))
+            for role, end in zip(self.roles, ends)
+        }
 
     @property
     def elastic(self) -> bool:

@@ -41,6 +41,7 @@ class Pause(NamedTuple):
     node: int
     pid: int
     place: str
+    role: str = ""
 
 
 class Collectives(NamedTuple):
@@ -62,6 +63,7 @@ class StackGroup(NamedTuple):
     collectives: tuple[Collectives, ...] = ()
     stopped: bool = False
     """By a signal."""
+    role: str = ""
 
 
 class Reply(NamedTuple):

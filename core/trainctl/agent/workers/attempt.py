@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import signal
+from typing import Callable
 
 from ..control.participant import Participant
 from ..files.node_files import NodeFiles
@@ -10,21 +12,24 @@ from ..logs.spool import Spool
 from ..process import tree
 from ..process.children import Child
 from ..process.node import Node
-from ..process.scripts import bash, write_script
 from ..protocol import failures
-from ..protocol.control import Phase
+from ..protocol.control import STARTED, WORKERS_GONE, Milestone, Phase
 from ..protocol.events import Exit, PhaseStart
 from ..protocol.failures import Fault, Grade
-from ..protocol.plan import Step
 from .fence import Fence
 from .group import Workers
 from .hook_folder import HookFolder, HookKind
 from .hooked_child import Launch
 from .pauses import pauses_in
+from .readiness import LOOK_EVERY, Probe
+from .services import Services
 from .successors import Successors
 from .witness import Witness
 
-_SERVICE_GRACE = 2.0
+_LONG_WAIT = 60.0
+_CAUSE_LAGS = 0.5
+"""A worker may fail for want of a service a moment before that is seen to have ended."""
+_LEAST_GRACE = 2.0
 
 
 class Attempt:
@@ -44,18 +49,21 @@ class Attempt:
         self._spool = spool
         self._workspace = workspace = files.workspace
         self._number = number
-        self._services: dict[str, Child] = {}
-        self._ended_services: list[Child] = []
         self._successors = successors
-        self.hook = HookFolder(node.scratch, HookKind.of(node.plan, workspace.cwd))
+        self.hook = HookFolder(node.scratch, HookKind.of(node.plan, node.role, workspace.cwd))
         self._was_halted = self._is_stopping = False
-        self._workers = Workers(node, workspace.cwd, number, run.directive.port, spool.note)
+        port = run.directive.ports[node.role_number]
+        self._workers = Workers(node, workspace.cwd, number, port, spool.note)
+        self.environment = self._workers.environment
+        self._services = Services(node, self.environment, spool, files, number)
         self._witness = Witness(node, run, spool, files, self.hook, self._workers, number)
         self._grade: Grade | None = None
         """That of the fault which this node has reported."""
 
     def run(self) -> None:
-        node, workers = self._node, self._workers
+        node = self._node
+        if not node.role.warm_start:
+            self._successors.dismiss()
         of_steps = node.processes.groups() - self._successors.groups()
         refresh = node.processes.on_wake
         if node.plan.elastic:
@@ -67,11 +75,8 @@ class Attempt:
 
             node.processes.on_wake = refresh_and_fence
         try:
-            if not self._halted():
-                self._start()
+            if not self._halted() and self._start():
                 self._watch()
-            if not self._halted() and not self._grade:
-                workers.await_launcher(self._halted_after_answering)
         finally:
             stuck = self._stop(of_steps | self._successors.groups())
             node.processes.on_wake = refresh
@@ -96,55 +101,112 @@ class Attempt:
         self._was_halted |= bool(not goes_on or run.stop or run.cut_off)
         return self._was_halted
 
-    def _halted_after_answering(self) -> bool:
-        self._witness.answer(self._halted)
-        return self._halted()
+    @property
+    def _serves_others(self) -> bool:
+        """Something here may be used by other nodes' workers, and must outlive them."""
+        return bool(self._services.groups) or self._node.role.background
 
-    def _start(self) -> None:
-        node = self._node
-        for service in node.plan.services:
-            if service.scope == "node" or node.rank == 0:
-                self._services[service.name] = self._start_service(service)
-        self._run.link.progress = self._workers.progress.latest
-        successors = self._successors if node.plan.warm_start else None
-        if fault := self._workers.start(self._halted, (), self.hook, successors):
-            self._complain(fault._replace(grade=Grade.WORKER) if self._run.on_trial else fault)
+    # Starting
 
-    def _start_service(self, service: Step) -> Child:
-        node = self._node
-        script = write_script(node.scratch, service.name, service.run)
-        env, source = node.environment.for_step(), f"node {node.index} {service.name}"
-        return node.processes.start(bash(script), env, self._workspace.cwd, source)
+    def _start(self) -> bool:
+        """Services and then roles, each once all before it are ready. False if it is halted."""
+        node, plan, passed = self._node, self._node.plan, 0
+        if any(each.ready for each in plan.services) or any(each.ready for each in plan.roles):
+            self._reach(passed)
+        for service in plan.services:
+            probe = self._services.start(service)
+            passed += bool(service.ready)
+            if service.ready and not (self._await_ready(probe) and self._meet_at(passed)):
+                return False
+        for role in plan.roles[: node.role_number]:
+            passed += bool(role.ready)
+            if role.ready and not self._meet_at(passed):
+                return False
+        if not self._await_ready(self._start_workers()):
+            return False
+        if self._run.report.milestone.attempt == self._number:
+            self._reach(STARTED)
+        return True
+
+    def _start_workers(self) -> Probe | None:
+        node, workers, role = self._node, self._workers, self._node.role
+        self._run.link.progress = workers.progress.latest
+        successors = self._successors if role.warm_start else None
+        if fault := workers.start(self._halted, (), self.hook, successors):
+            self._complain(fault)
+        if not (role.ready and workers.children):
+            return None
+        who, children = f"role {role.name} on node {node.index}", list(workers.children.values())
+        env, cwd = self.environment.for_step(), self._workspace.cwd
+        return Probe(node, who, role.ready, children, env, cwd, [node.address])
+
+    def _await_ready(self, probe: Probe | None) -> bool:
+        if not probe:
+            return True
+        with contextlib.closing(probe):
+            self._await(lambda: probe.is_over() or probe.waited > _LONG_WAIT, LOOK_EVERY)
+            if not (self._halted() or probe.is_over()):
+                self._spool.note(probe.notice)
+            is_over = self._await(probe.is_over, LOOK_EVERY)
+        if is_over and not probe.passed:
+            self._complain(probe.fault())
+        return is_over and probe.passed
+
+    def _reach(self, number: int) -> None:
+        self._run.say(self._run.report._replace(milestone=Milestone(self._number, number)))
+
+    def _all_have_reached(self, number: int) -> bool:
+        return self._run.directive.milestone >= Milestone(self._number, number)
+
+    def _meet_at(self, number: int) -> bool:
+        self._reach(number)
+        return self._await(lambda: self._all_have_reached(number))
+
+    # Watching
 
     def _watch(self) -> None:
-        workers, processes = self._workers, self._node.processes
-        while workers.running:
-            processes.wait(lambda: self._halted() or self._has_news())
-            self._witness.answer(lambda: self._halted() or workers.has_news())
-            for name, child in list(self._services.items()):
-                if child.code is not None:
-                    self._service_ended(name, child)
-            prompted = self._run.stop or self._run.cut_off
-            exits = self._log_exits()
-            if not prompted and (diverged := self._diverged()):
-                self._complain(diverged)
-            for rank, child in exits:
-                if child.code == 128 + signal.SIGTERM and not self._grade:
-                    # A scheduler may signal the workers a moment before the agent.
-                    prompted = processes.wait(lambda: self._run.stop, 1)
-                if child.code and not prompted:
-                    self._complain(workers.fault(rank, child))
-            if self._halted():
-                return
+        workers = self._workers
+        if not self._node.role.background:
+            self._await(lambda: not workers.running)
+            if not self._halted() and not self._grade:
+                workers.await_launcher(lambda: not self._await(lambda: True))
+        if self._serves_others and self._grade:  # After an echo, a service may show the cause.
+            self._await(lambda: False)
+        elif self._serves_others and not self._halted():
+            self._meet_at(WORKERS_GONE)
+
+    def _await(self, done: Callable[[], object], every: float = 1.0) -> bool:
+        """Deal with whatever happens meanwhile. False if the attempt is halted first."""
+        while True:
+            self._node.processes.wait(
+                lambda: self._halted() or self._has_news() or done(), every=every
+            )
+            self._take_news()
+            if self._halted() or done():
+                return not self._halted()
 
     def _has_news(self) -> bool:
         self._tend_successors()
         if self._node.plan.debug:
             self._report_pauses()
-        ended = any(child.code is not None for child in self._services.values())
-        return (
-            ended or self._workers.has_news() or self._witness.is_asked() or bool(self._diverged())
-        )
+        ended = self._services.has_news() or self._workers.has_news()
+        return ended or self._witness.is_asked() or bool(self._diverged())
+
+    def _take_news(self) -> None:
+        run, workers, processes = self._run, self._workers, self._node.processes
+        self._witness.answer(lambda: self._halted() or workers.has_news())
+        prompted = run.stop or run.cut_off
+        exits = [each for each in self._log_exits() if each[1].code or self._node.role.background]
+        if exits and not self._grade and self._services.any_is_required:
+            processes.wait(self._services.has_news, _CAUSE_LAGS)
+        faults = [*self._services.faults(), self._diverged()]
+        faults += [workers.fault(rank, child) for rank, child in exits]
+        for fault in filter(None, faults):
+            if fault.failure.exit_code == 128 + signal.SIGTERM and not self._grade:
+                # A scheduler may signal the workers a moment before the agent.
+                prompted = processes.wait(lambda: run.stop, 1)
+            if not prompted:
+                self._complain(fault)
 
     def _diverged(self) -> Fault | None:
         """Read the workers' new lines. Gives the fault of a NaN loss until one is reported."""
@@ -156,23 +218,19 @@ class Attempt:
     def _log_exits(self) -> list[tuple[int, Child]]:
         exits = self._workers.exits()
         for rank, child in exits:
-            self._spool.event(Exit(child.code, rank=rank))
+            self._spool.event(Exit(child.code, rank=rank, role=self._node.role.name or None))
         return exits
 
     def _complain(self, fault: Fault) -> None:
         """Of the first fault, and of a real one that follows an echo."""
+        if self._run.on_trial and fault.grade is Grade.FINAL:  # An update's failure ends nothing.
+            fault = fault._replace(grade=Grade.WORKER)
         if self._grade is None or (self._grade is Grade.ECHO and fault.grade is not Grade.ECHO):
             self._grade = fault.grade
             self._run.complain(fault)
 
-    def _service_ended(self, name: str, child: Child) -> None:
-        self._node.processes.pump.flush(child.stream)
-        self._ended_services.append(self._services.pop(name))
-        self._spool.event(Exit(child.code, step=name))
-        self._spool.note(f"service {name} exited with code {child.code}; the job goes on")
-
     def _tend_successors(self) -> None:
-        if self._node.plan.warm_start:
+        if self._node.role.warm_start:
             self._successors.tend(
                 lambda: self._workers.progress.latest().step is not None,
                 lambda: self.forecast(self._number + 1, self._run.link.port),
@@ -180,25 +238,46 @@ class Attempt:
 
     def _report_pauses(self) -> None:
         node, run = self._node, self._run
-        pauses = pauses_in(node.scratch, node.index, self._workspace.root)
+        pauses = pauses_in(node, self._workspace.root)
         pauses = tuple(p._replace(place=self._spool.masker.mask_text(p.place)) for p in pauses)
         for pause in sorted(set(pauses) - set(run.report.pauses)):
             attach = f"trainctl debug {node.plan.run_id} --rank {pause.rank}"
-            self._spool.say(f"rank {pause.rank} waits at {pause.place}; attach with `{attach}`")
+            attach += f" --role {pause.role}" if pause.role else ""
+            who = node.label(f"rank {pause.rank}")
+            self._spool.say(f"{who} waits at {pause.place}; attach with `{attach}`")
         run.say(run.report._replace(pauses=pauses))
 
+    # Stopping
+
     def _stop(self, spare: set[int]) -> list[tree.Process]:
-        node, run, workers = self._node, self._run, self._workers
+        """What serves others comes last, since their workers may need it for a last save."""
+        node, run, workers, services = self._node, self._run, self._workers, self._services
         self._is_stopping = True
         node.processes.on_wake()  # Before any frozen worker is woken for its grace.
         if workers.running:
             self._spool.event(PhaseStart("stop"))
-        services = {child.pid for child in (*self._services.values(), *self._ended_services)}
-        stuck = workers.stop(spare | services, run.grace, lambda: run.force)
+        clock = node.processes.clock
+        deadline = clock.now() + run.grace
+
+        def stop_workers(grace: float) -> list[tree.Process]:
+            return workers.stop(spare | services.groups, grace, lambda: run.force)
+
+        stuck = [] if node.role.background else stop_workers(run.grace)
+        if self._serves_others:
+            self._reach(WORKERS_GONE)
+            node.processes.wait(self._is_unneeded, max(deadline - clock.now(), 0) + 1)
+        if node.role.background:
+            stuck = stop_workers(max(deadline - clock.now(), min(run.grace, _LEAST_GRACE)))
         self._log_exits()
-        if services:
-            stuck = node.processes.stop(spare, signal.SIGTERM, _SERVICE_GRACE, lambda: run.force)
-        for child in (*workers.children.values(), *self._services.values()):
+        if services.groups:
+            stuck = services.stop(spare, lambda: run.force)
+        for child in workers.children.values():
             node.processes.pump.flush(child.stream)
         workers.progress.read()
         return stuck
+
+    def _is_unneeded(self) -> bool:
+        run, assignment = self._run, self._run.directive.assignment
+        has_moved_on = not (assignment and assignment.attempt == self._number and run.personal.seat)
+        is_out_of_touch = run.cut_off or run.lapsed or run.alone
+        return self._all_have_reached(WORKERS_GONE) or has_moved_on or is_out_of_touch or run.force

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Callable, Sequence
 from ..control.ports import WorkerPorts, variables_of
 from ..process import tree
 from ..process.children import Child
-from ..process.diagnosis import diagnose, oom_kills
+from ..process.diagnosis import oom_kills
 from ..process.environment import UnsetError, expand
 from ..process.node import Node
 from ..process.scripts import bash, write_script
 from ..protocol import failures
 from ..protocol.failures import Fault, Grade
 from ..protocol.plan import Expand
+from .faults import ended_early, fault_of
 from .hook_folder import HookFolder
 from .hooked_child import Launch
 from .progress import WorkerProgress
@@ -42,6 +43,7 @@ class Workers:
         self._attempt = attempt
         self._port = port
         self._note = note
+        self.environment = node.environment_of_role(port)
         self._torchrun: Torchrun | None = None
         self._from_torchrun: list[dict[str, str]] = []
         self._wrappers: list[tuple[tuple[int, ...] | None, list[str]]] = []
@@ -58,13 +60,12 @@ class Workers:
         successors: Successors | None = None,
     ) -> Fault | None:
         """Start them, unless `halted` comes first. Gives the fault if the launcher fails."""
-        node, plan = self._node, self._node.plan
-        if plan.launcher == "torchrun":
+        node, role = self._node, self._node.role
+        if role.launcher == "torchrun":
             from .torchrun import Torchrun
 
-            self._torchrun = torchrun = Torchrun(
-                node, self._port, self._cwd, f"node {node.index} torchrun"
-            )
+            env = self.environment.for_step()
+            self._torchrun = torchrun = Torchrun(node, env, self._port, self._cwd)
             node.processes.wait(
                 lambda: torchrun.variables() or torchrun.child.code is not None or halted(),
                 every=0.02,
@@ -79,51 +80,61 @@ class Workers:
                 child = successors.start_worker(local_rank, launch)
             else:
                 child = node.processes.start(launch.words, launch.env, launch.cwd, launch.source)
-            rank = node.rank * plan.procs_per_node + local_rank
+            rank = self._rank(local_rank)
             self.children[rank] = child
-            self.progress.follow(rank, child.stream)
+            if not role.background:  # A server's chatter must not hide the trainers' silence.
+                self.progress.follow(rank, child.stream)
         self._unseen = dict(self.children)
         return None
 
     def forecast(self, attempt: int, block: int, hook: HookFolder) -> list[Launch]:
         """How that attempt's workers will start, if no rank moves and the ports there are free."""
-        port = WorkerPorts(block, False).first_choice(attempt)
+        node = self._node
+        port = WorkerPorts(block, False).first_choice(
+            attempt, node.role_number, len(node.plan.roles)
+        )
         changed = {
             "TRAINCTL_ATTEMPT": str(attempt),
             "MASTER_PORT": str(port),
+            "TRAINCTL_ROLE_PORT": str(port),
             **variables_of(block),
         }
-        if self._node.plan.launcher != "none":
+        if node.role.has_ranks:
             changed["TORCHELASTIC_RESTART_COUNT"] = str(attempt)
         return self._launches(changed, (), hook)
 
     def _launches(
         self, changed: dict[str, str], extra: Sequence[str], hook: HookFolder | None
     ) -> list[Launch]:
-        node, plan, launches = self._node, self._node.plan, []
-        ranked = plan.launcher != "none"
-        for local_rank in range(plan.procs_per_node if ranked else 1):
+        node, role, launches = self._node, self._node.role, []
+        ranked = role.has_ranks
+        if role.launcher == "single" and node.role_rank:
+            return []
+        for local_rank in range(role.procs_per_node if ranked else 1):
             try:
-                env = node.environment.for_worker({**self._variables(local_rank), **changed})
-                command = [*(_word(word, env) for word in plan.command), *extra]
+                env = self.environment.for_worker({**self._variables(local_rank), **changed})
+                command = [*(_word(word, env) for word in role.command), *extra]
             except UnsetError as error:
                 raise failures.cannot_run(
                     node.index, str(error), "Set it, or write `$$` for `$`."
                 ) from None
-            rank = node.rank * plan.procs_per_node + local_rank
-            covered = set(range(rank, rank + (1 if ranked else plan.procs_per_node)))
+            rank = self._rank(local_rank)
+            covered = set(range(rank, rank + (1 if ranked else role.procs_per_node)))
             around = [
                 word
                 for ranks, words in self._wrappers
                 if ranks is None or covered & set(ranks)
                 for word in words
             ]
-            objection = objection_to(command, env, self._cwd) if plan.warm_start else None
+            objection = objection_to(command, env, self._cwd) if role.warm_start else None
             if hook and not hook.enable(env, command, self._cwd):
                 objection = objection or "the command sets PYTHONPATH; use `code.pythonpath`"
-            source = f"rank {rank}" if ranked else f"node {node.index}"
+            source = node.label(f"rank {rank}" if ranked else f"node {node.index}")
             launches.append(Launch([*around, *command], env, self._cwd, source, objection))
         return launches
+
+    def _rank(self, local_rank: int) -> int:
+        return self._node.role_rank * self._node.role.procs_per_node + local_rank
 
     @property
     def running(self) -> bool:
@@ -142,15 +153,11 @@ class Workers:
 
     def fault(self, rank: int, child: Child) -> Fault:
         node = self._node
-        ranked = node.plan.launcher != "none"
-        who = f"rank {rank} on node {node.index}" if ranked else f"the program on node {node.index}"
-        output = node.processes.pump.flush(child.stream)
-        out_of_memory = oom_kills() > self._oom_kills
-        found = diagnose(
-            node.plan.rules, who, child.code or 0, child.signalled, output, out_of_memory
-        )
+        found = fault_of(node, node.who(rank), child, oom_kills() > self._oom_kills)
+        if node.role.background:
+            found = ended_early(found, child, "A `background` role must run until the others end.")
         return found.with_failure(
-            found.failure._replace(node=node.index, rank=rank if ranked else None)
+            found.failure._replace(rank=rank if node.role.has_ranks else None)
         )
 
     def await_launcher(self, halted: Callable[[], object]) -> None:
@@ -194,27 +201,26 @@ class Workers:
                 due = None
                 names = ", ".join(f"{process.name} ({process.pid})" for process in left[:5])
                 self._note(
-                    f"the program on node {node.index} has ended, and what it started has not: "
+                    f"{node.who()} has ended, and what it started has not: "
                     f"{names}. That is killed when `stop.grace` ({grace:g}s) is over."
                 )
 
         return tell
 
     def _variables(self, local_rank: int) -> dict[str, str]:
-        node, plan = self._node, self._node.plan
+        node, plan, each = self._node, self._node.plan, self._node.role.procs_per_node
         variables: dict[str, object] = {"MASTER_ADDR": node.master, "MASTER_PORT": self._port}
-        if plan.launcher != "none":
-            rank = node.rank * plan.procs_per_node + local_rank
-            world = node.nodes * plan.procs_per_node
+        if node.role.has_ranks:
+            rank, world = self._rank(local_rank), node.role_nodes * each
             variables.update(
                 RANK=rank,
                 LOCAL_RANK=local_rank,
-                GROUP_RANK=node.rank,
+                GROUP_RANK=node.role_rank,
                 ROLE_RANK=rank,
-                ROLE_NAME=node.role,
+                ROLE_NAME=node.role.name or "default",
                 WORLD_SIZE=world,
-                LOCAL_WORLD_SIZE=plan.procs_per_node,
-                GROUP_WORLD_SIZE=node.nodes,
+                LOCAL_WORLD_SIZE=each,
+                GROUP_WORLD_SIZE=node.role_nodes,
                 ROLE_WORLD_SIZE=world,
                 TORCHELASTIC_RUN_ID=plan.run_id,
                 TORCHELASTIC_RESTART_COUNT=self._attempt,
@@ -222,9 +228,9 @@ class Workers:
                 TORCHELASTIC_USE_AGENT_STORE=False,
             )
             defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
-            if plan.procs_per_node > 1:
+            if each > 1:
                 defaults["OMP_NUM_THREADS"] = 1
-            variables.update({n: v for n, v in defaults.items() if n not in node.environment.base})
+            variables.update({n: v for n, v in defaults.items() if n not in self.environment.base})
         if self._from_torchrun:
             given = self._from_torchrun[local_rank].items()
             variables.update({name: text for name, text in given if name not in _NOT_TORCHRUNS})
@@ -232,9 +238,9 @@ class Workers:
 
     def _usable_wrappers(self) -> list[tuple[tuple[int, ...] | None, list[str]]]:
         node = self._node
-        path = node.environment.for_step().get("PATH")
+        path = self.environment.for_step().get("PATH")
         usable: list[tuple[tuple[int, ...] | None, list[str]]] = []
-        for wrapper in node.plan.wrappers:
+        for wrapper in node.role.wrappers:
             if wrapper.needs and not shutil.which(wrapper.needs, path=path):
                 self._note(f"{wrapper.needs} is not installed, so {wrapper.name} is left out")
                 continue
@@ -243,14 +249,11 @@ class Workers:
 
     def _launcher_fault(self, child: Child) -> Fault:
         node = self._node
-        output = node.processes.pump.flush(child.stream)
-        who = f"torchrun on node {node.index}"
-        found = diagnose(node.plan.rules, who, child.code or 1, child.signalled, output, False)
-        failure = found.failure._replace(node=node.index)
-        if "No module named" in output or child.code == 127:
+        found = fault_of(node, f"torchrun on node {node.index}", child)
+        if "No module named" in node.processes.pump.flush(child.stream) or child.code == 127:
             advice = "Install torch on the nodes, or use `launcher: direct`."
-            return Fault(Grade.FINAL, failure._replace(advice=advice))
-        return found.with_failure(failure)
+            return Fault(Grade.FINAL, found.failure._replace(advice=advice))
+        return found
 
 
 def write_wrapper(scratch: str, text: str) -> str:

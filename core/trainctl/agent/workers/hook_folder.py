@@ -8,7 +8,7 @@ import os
 import sys
 from typing import Any, Callable, NamedTuple, Sequence
 
-from ..protocol.plan import Plan
+from ..protocol.plan import Plan, Role
 from .hook.channel import SUCCESSOR, VARIABLE
 from .hook.debugging import DEBUGGING
 from .hook.flight_recorder import DUMPS
@@ -56,10 +56,10 @@ class HookKind(NamedTuple):
     debug: bool
 
     @staticmethod
-    def of(plan: Plan, cwd: str) -> HookKind:
-        words = [word if isinstance(word, str) else word.expand for word in plan.command]
+    def of(plan: Plan, role: Role, cwd: str) -> HookKind:
+        words = [word if isinstance(word, str) else word.expand for word in role.command]
         needed = bool(plan.hang_timeout or plan.step_timeout or plan.debug)
-        return HookKind(plan.warm_start, needed, needs_one_thread(words, cwd), plan.debug)
+        return HookKind(role.warm_start, needed, needs_one_thread(words, cwd), plan.debug)
 
 
 class HookFolder:

@@ -156,7 +156,8 @@ class WorkerProgress:
 
     def _diverged(self, rank: int, reading: Reading, line: str) -> Fault:
         """It names no node at fault: the loss is usually that of all ranks, whoever prints it."""
-        who = f"node {self._node.index}" if self._node.plan.launcher == "none" else f"rank {rank}"
+        node = self._node
+        who = node.label(f"rank {rank}" if node.role.has_ranks else f"node {node.index}")
         at = "" if reading.step is None else f" at step {reading.step}"
         failure = Failure(
             "nan",

@@ -55,7 +55,7 @@ def rehearse(
             "TRAINCTL_CODE_DIR": root,
             "TRAINCTL_LAUNCH": script,
         }
-        env = Environment({**node.environment.base, **changed}, node.environment.overlay).for_step()
+        env = node.environment.within(changed).for_step()
         run.meet_at(barrier)
         if step.scope == "node" or node.rank == 0:
             steps.execute(step, lambda: run.ending, env, cwd)
@@ -99,7 +99,8 @@ def launch(
     per_worker = [entry for entry in (*plan.env, *plan.user_env) if _needs_a_worker(entry)]
     node = Node(plan, index, scratch, processes, Environment(os.environ, per_worker))
     rank = int(os.environ.get("TRAINCTL_NODE_RANK", index))
-    node.take_seat(Seat(rank), int(os.environ.get("TRAINCTL_NNODES", plan.nodes)), master)
+    nodes, hosts = int(os.environ.get("TRAINCTL_NNODES", plan.nodes)), os.getenv("TRAINCTL_HOSTS")
+    node.take_seat(Seat(rank), nodes, [master], hosts.split(",") if hosts else ())
     workers = Workers(node, os.getcwd(), 0, port, note)
     try:
         fault = workers.start(lambda: stopped, extra)

@@ -10,6 +10,7 @@ from typing import Callable, NamedTuple
 
 from ..process import tree
 from ..process.children import Processes
+from ..process.node import Node
 from ..protocol.requests import Collectives, StackGroup
 from .hook.sampling import NO_THREAD, SAMPLE, SAMPLE_AND_DUMP
 
@@ -154,12 +155,15 @@ def _main_frames(answer: _Answer) -> list[str]:
 
 
 def grouped(
-    samples: list[dict[int, Sample]], node: int, tidy: Callable[[str], str]
+    samples: list[dict[int, Sample]], node: Node, tidy: Callable[[str], str]
 ) -> tuple[StackGroup, ...]:
     """`tidy` takes from a stack what must not count, or be shown."""
     groups: dict[StackGroup, list[int]] = {}
+    role = node.role.name
     for number, ranks in enumerate(samples):
         for rank, each in sorted(ranks.items()):
-            place = StackGroup(tidy(each.main), (), node, number, each.collectives, each.stopped)
+            place = StackGroup(
+                tidy(each.main), (), node.index, number, each.collectives, each.stopped, role
+            )
             groups.setdefault(place, []).append(rank)
     return tuple(place._replace(ranks=tuple(ranks)) for place, ranks in groups.items())

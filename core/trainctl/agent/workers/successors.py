@@ -78,6 +78,8 @@ class Successors:
 
     def tend(self, has_stepped: Callable[[], bool], forecast: Callable[[], list[Launch]]) -> None:
         """Called whenever a running attempt waits. `forecast` gives the next one's launches."""
+        if not self._workers:  # They wait for another role, or a service, to be ready.
+            return
         for local_rank in self._waiting.keys() - self._workers.keys():
             self._end(local_rank)
         for local_rank, worker in self._workers.items():

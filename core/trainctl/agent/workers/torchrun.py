@@ -12,6 +12,7 @@ import os
 import shutil
 import signal
 import tempfile
+from typing import Mapping
 
 from ..process import tree
 from ..process.environment import DUMP, changes, parse_dump
@@ -25,16 +26,12 @@ _STAND_BY = f'{DUMP} > "$TRAINCTL_HAND_OVER/$RANK"; kill -STOP $$'
 class Torchrun:
     """One torchrun process, and the variables that it gave its stand-bys."""
 
-    def __init__(self, node: Node, port: int, cwd: str, source: str) -> None:
-        plan = self._plan = node.plan
+    def __init__(self, node: Node, env: Mapping[str, str], port: int, cwd: str) -> None:
+        plan, self._workers = node.plan, node.role.procs_per_node
         self._processes = node.processes
         self._folder = tempfile.mkdtemp(dir=node.scratch)
         self._env = {
-            **{
-                name: text
-                for name, text in node.environment.for_step().items()
-                if name not in plan.secrets
-            },
+            **{name: text for name, text in env.items() if name not in plan.secrets},
             "TMPDIR": self._folder,
             "TRAINCTL_HAND_OVER": self._folder,
             "TRAINCTL_STAND_BY": _STAND_BY,
@@ -44,9 +41,9 @@ class Torchrun:
         if shutil.which("torchrun", path=self._env.get("PATH")):
             program = ["torchrun"]
         flags = {
-            "nnodes": node.nodes,
-            "nproc_per_node": plan.procs_per_node,
-            "node_rank": node.rank,
+            "nnodes": node.role_nodes,
+            "nproc_per_node": self._workers,
+            "node_rank": node.role_rank,
             "master_addr": f"[{node.master}]" if ":" in node.master else node.master,
             "master_port": port,
             "rdzv_id": plan.run_id,
@@ -54,6 +51,7 @@ class Torchrun:
         }
         command = [*program, *(f"--{name}={value}" for name, value in flags.items()), "--no_python"]
         command += bash("-c", 'eval "$TRAINCTL_STAND_BY"')
+        source = node.label(f"node {node.index} torchrun")
         self.child = node.processes.start(command, self._env, cwd, source)
         self._variables: dict[int, dict[str, str]] = {}
 
@@ -68,7 +66,7 @@ class Torchrun:
                     os.unlink(path)
                     found = changes(self._env, given).items()
                     self._variables[rank] = {n: text for n, text in found if text is not None}
-        if len(self._variables) < self._plan.procs_per_node:
+        if len(self._variables) < self._workers:
             return None
         return [self._variables[rank] for rank in sorted(self._variables)]
 

@@ -43,19 +43,22 @@ class Witness:
 
     def answer(self, interrupt: Callable[[], object]) -> None:
         """Whatever is asked, if anything."""
-        run, index = self._run, self._node.index
+        run, node = self._run, self._node
         if self._is_asked_about_a_hang():
             self._hang_answered = True
             ranks = self._sampler().sample(dump=True, hangs=True)
             for rank, sample in sorted(ranks.items()):
                 stack = sample.threads or sample.main
-                self._spool.say(f"the job hangs, and rank {rank} is here:\n{stack}")
-            stacks = Stacks(self._attempt, grouped([ranks], index, self._tidy))
+                self._spool.say(
+                    f"the job hangs, and {node.label(f'rank {rank}')} is here:\n{stack}"
+                )
+            suspects = [] if node.role.background else [ranks]  # An idle server holds nobody up.
+            stacks = Stacks(self._attempt, grouped(suspects, node, self._tidy))
             run.say(run.report._replace(stacks=stacks))
         if self._survey_has_changed():
             name, survey = run.directive.survey, None  # An old one would travel with each report.
             if name:
-                survey = Survey(name, grouped(self._sampler().survey(interrupt), index, self._tidy))
+                survey = Survey(name, grouped(self._sampler().survey(interrupt), node, self._tidy))
                 self.keep_dumps()
             run.say(run.report._replace(survey=survey))
 
@@ -81,7 +84,7 @@ class Witness:
     def _sampler(self) -> StackSampler:
         node = self._node
         roots = {rank: child.pid for rank, child in self._workers.children.items()}
-        return StackSampler(self._hook.path, node.processes, roots, node.plan.launcher == "none")
+        return StackSampler(self._hook.path, node.processes, roots, not node.role.has_ranks)
 
     def _tidy(self, stack: str) -> str:
         """Each node's code lies in another folder, which must not count."""

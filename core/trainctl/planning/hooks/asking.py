@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -11,6 +11,7 @@ import attrs
 from trainctl import builtin
 from trainctl.config.keys import check_types
 from trainctl.config.layers import Settled
+from trainctl.config.nodes import Node
 from trainctl.errors import TrainctlError, UsageError
 from trainctl.model.fields import item_name, variable_name
 from trainctl.model.items import EnvVar, Label, Mount, Piece, Problem, Rule, Step, Wrapper
@@ -32,16 +33,10 @@ class Asker:
         """Every plugin's items, each marked with its origin."""
         return [item for plugin in self._plugins for item in self._answer(plugin, hook, kinds)]
 
-    def validate(self) -> list[str]:
-        """The warnings. All the errors are reported together."""
-        warnings = [text for plugin in self._plugins for text in plugin.warnings]
-        errors: list[str] = []
-        for problem in self.ask("validate", Problem):
-            origin = "" if problem.origin == builtin.NAME else f" [{problem.origin}]"
-            (warnings if problem.level == "warning" else errors).append(problem.message + origin)
-        if errors:
-            raise UsageError("\n".join(errors))
-        return warnings
+    def problems(self) -> list[Problem]:
+        """Each with its plugin's name in its message, unless that is core."""
+        found = [Problem(text, "warning") for plugin in self._plugins for text in plugin.warnings]
+        return found + worded(self.ask("validate", Problem))
 
     def rules(self) -> tuple[Rule, ...]:
         """A later plugin's come first, and hide earlier ones of the same name."""
@@ -75,6 +70,20 @@ class Asker:
                 ) from None
 
 
+def worded(problems: Iterable[Problem]) -> list[Problem]:
+    return [
+        Problem(each.message + f" [{each.origin}]" * (each.origin != builtin.NAME), each.level)
+        for each in problems
+    ]
+
+
+def warnings_or_refusal(problems: Sequence[Problem]) -> list[str]:
+    """All the errors are reported together."""
+    if errors := [problem.message for problem in problems if problem.level != "warning"]:
+        raise UsageError("\n".join(errors))
+    return [problem.message for problem in problems]
+
+
 def _check_item(item: Any) -> None:
     if not isinstance(item, Piece):
         check_types(item)
@@ -86,10 +95,10 @@ def _check_item(item: Any) -> None:
         re.compile(item.pattern)
 
 
-def user_env(settled: Settled) -> tuple[EnvVar, ...]:
+def user_env(written: Node | None, values: Mapping[str, str | EnvEdit]) -> tuple[EnvVar, ...]:
     variables = []
-    for name, node in settled.keys["env"].entries().items() if "env" in settled.keys else ():
-        value = settled.job.env.get(name)
+    for name, node in written.entries().items() if written else ():
+        value = values.get(name)
         if isinstance(value, EnvEdit):
             mode: Any = next(
                 m for m in ("prepend", "append", "expand") if getattr(value, m) is not None

@@ -6,6 +6,7 @@ from trainctl import builtin
 from trainctl.config.layers import Settled
 from trainctl.config.nodes import Node
 from trainctl.errors import UsageError
+from trainctl.model.job import PLUGIN_LAUNCHERS
 from trainctl.model.machine import Machine
 from trainctl.planning.resolve.place import Place
 from trainctl.registry import Hooks, Registry
@@ -16,9 +17,10 @@ def select_plugins(
 ) -> list[Hooks]:
     selected = {builtin.NAME: Hooks(builtin.NAME, *builtin.HOOK_MODULES, trusted=True)}
     names = [*place.plugins, place.machine_plugin]
+    launchers = [name for name in PLUGIN_LAUNCHERS if name in settled.job.launchers]
     # Before the machine's own plugin, which must have the last word even if it is the backend's.
     own = names.index(place.machine_plugin)
-    for name in (*names[:own], *machine.plugins, *names[own:]):
+    for name in (*names[:own], *machine.plugins, *names[own:], *launchers):
         if name and name not in selected:
             selected[name] = registry.hooks(name)
     for name, node in zip(settled.job.plugins, settled.keys["plugins"].value, strict=True):

@@ -35,6 +35,7 @@ class Resolved(NamedTuple):
     target: str | None
     args: tuple[str, ...]
     command: tuple[str | Expand, ...]
+    """In a job with roles, that of the main one, which alone gets `args`."""
     warnings: list[str]
     registry: Registry
     written: Written
