@@ -55,9 +55,12 @@ IMAGE_PACKAGES = [
     "python3",
     "python3-pip",
     "python-is-python3",
+    "openmpi-bin",
 ]
 IMAGE_PYTHON = "3.11"
-PIP_PACKAGES = shlex.split(os.environ.get("K8S_LAB_PIP", "torch==2.13.0 numpy"))
+PIP_PACKAGES = shlex.split(
+    os.environ.get("K8S_LAB_PIP", "torch==2.13.0 numpy ray==2.61.0 mpi4py==4.1.2")
+)
 
 
 def install():
@@ -192,6 +195,8 @@ def build_images():
     write(root / "etc/group", "root:x:0:\nnogroup:x:65534:\n")
     write(root / "etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n")
     (root / "usr/bin/awk").symlink_to("mawk")
+    (root / "usr/bin/mpirun").symlink_to("mpirun.openmpi")
+    (root / "usr/bin/ssh").unlink()  # Open MPI depends on it, and must do without.
     for program in (root / "bin").iterdir():
         with suppress(FileExistsError):
             (root / "usr/bin" / program.name).symlink_to(f"/bin/{program.name}")

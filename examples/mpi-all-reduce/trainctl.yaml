@@ -1,0 +1,5 @@
+name: mpi-all-reduce
+nodes: 2
+procs_per_node: 2
+launcher: mpi
+run: [python3, all_reduce.py]

@@ -1,0 +1,4 @@
+name: ray-rl
+nodes: 2
+launcher: ray
+run: [python3, train.py]
