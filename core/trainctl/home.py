@@ -1,4 +1,4 @@
-"""The state folder, and writing to it safely."""
+"""The user's name and state folder, and writing to it safely."""
 
 from __future__ import annotations
 
@@ -26,3 +26,13 @@ def write_private(path: Path, text: str) -> None:
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def login_name() -> str:
+    """The name by which this user owns runs."""
+    import getpass
+
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        return str(os.getuid())

@@ -11,6 +11,7 @@ import attrs
 
 from trainctl.errors import TrainctlError, UsageError, nearest
 from trainctl.model.status import RunInfo
+from trainctl.runs.filtering import RunFilter
 from trainctl.runs.records import Record, RecordError, Records, checked, id_of
 from trainctl.runs.tracker import Tracker
 from trainctl.scheduler import Scheduler
@@ -80,6 +81,12 @@ class Catalog:
         known = set(map(id_of, self.records.names())) if found else set()
         others = [run for run in found.values() if run.info.id not in known]
         return heapq.merge(recorded, others, key=lambda run: -run.info.created)
+
+    def matching(self, wanted: RunFilter) -> Iterator[Tracker]:
+        """Those of `newest_first` that are wanted, whatever their states."""
+        for run in self.newest_first():
+            if wanted.admits(run.info, recorded=run.records is not None):
+                yield run
 
     def find(self, prefix: str | None, *, hold: bool = False) -> Tracker:
         """By id, unique prefix or name; with None the newest, and one's own before the cluster's.
