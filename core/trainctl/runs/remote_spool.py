@@ -6,6 +6,9 @@ import os
 from collections.abc import Callable, Mapping
 from shlex import quote
 
+# One for the process, so that the same question is the same script, whose answer can be kept.
+_MARK = os.urandom(16).hex()
+
 
 class SpoolOverShell:
     """`SpoolFiles` on a machine with GNU find and dd.
@@ -23,11 +26,10 @@ class SpoolOverShell:
         return {name: int(size) for size, name in entries}
 
     def read(self, ranges: Mapping[str, tuple[int, int]]) -> Mapping[str, bytes]:
-        mark = os.urandom(16).hex()
         reads = (
             f"dd if={quote(name)} skip={offset} count={length} bs=1M status=none "
-            f"iflag=skip_bytes,count_bytes; printf {mark}"
+            f"iflag=skip_bytes,count_bytes; printf {_MARK}"
             for name, (offset, length) in ranges.items()
         )
         output = self._run("\n".join(["set -e", f"cd {self._path}", *reads]))
-        return dict(zip(ranges, output.split(mark.encode()), strict=False))
+        return dict(zip(ranges, output.split(_MARK.encode()), strict=False))

@@ -18,6 +18,13 @@ def own_jobs(host: LoginHost, options: SlurmOptions) -> Iterator[tuple[RunInfo, 
     return _read(host, options, f"{quote(workdir_on(host, options))}/jobs/*", "-O $folder")
 
 
+def team_jobs(host: LoginHost, options: SlurmOptions) -> Iterator[tuple[RunInfo, Ref]]:
+    """The user's own, and those of others that the user may read."""
+    yield from own_jobs(host, options)
+    folders = f"{everyones_workdirs(host, options)}/runs/*"
+    yield from _read(host, options, folders, "! -O $folder && -r $folder/run.json")
+
+
 def shared_runs(
     host: LoginHost, options: SlurmOptions, prefix: str
 ) -> Iterator[tuple[RunInfo, Ref]]:

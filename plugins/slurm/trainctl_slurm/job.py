@@ -46,8 +46,10 @@ class JobState:
 class SlurmJob:
     """A submitted job. It is known by its folder, as Slurm's ids are used again."""
 
-    def __init__(self, host: LoginHost, ref: Ref) -> None:
+    def __init__(self, host: LoginHost, ref: Ref, *, asked_with: str = "") -> None:
+        """`asked_with` lists its id among others, for all of which one answer of Slurm's serves."""
         self.host = host
+        self._asked_with = asked_with
         self.folder: str = ref["folder"]
         self.id: str | None = ref.get("job")
         self.artifacts: str | None = ref.get("artifacts")
@@ -61,7 +63,7 @@ class SlurmJob:
         return self._queued() or self._accounted() or JobState("FORGOTTEN")
 
     def _queued(self) -> JobState | None:
-        which = f"--jobs={self.id}" if self.id else '--user="$(id -u)"'
+        which = f"--jobs={self._asked_with or self.id}" if self.id else '--user="$(id -u)"'
         fields = quote("JobID:|,State:|,RestartCnt:|,Reason:|,StdOut:|,WorkDir:")
         reply = self.host.run(f"squeue --all --noheader --states=all {which} --Format={fields}")
         if reply.code and "Invalid job id" not in reply.error:
@@ -73,17 +75,29 @@ class SlurmJob:
         return None
 
     def _accounted(self) -> JobState | None:
-        if not self.id:
+        if not (states := self._accounted_states()):
             return None
+        state = JobState(states[-1].split()[0], len(states) - 1)
+        return state if state.ended else None
+
+    def _accounted_states(self) -> list[str]:
+        """One for each time that it was queued, such as `CANCELLED by 1000`."""
+        if not self.id:
+            return []
         reply = self.host.run(
-            f"sacct --noheader --parsable2 --allocations --duplicates --jobs={self.id} "
+            "sacct --noheader --parsable2 --allocations --duplicates "
+            f"--jobs={self._asked_with or self.id} "
             '--format=State,WorkDir ${SLURM_CLUSTERS:+"--clusters=$SLURM_CLUSTERS"}'
         )
-        ours = [line for line in reply.text.splitlines() if line.endswith(f"|{self.folder}")]
-        if not ours:
+        ours = (line for line in reply.text.splitlines() if line.endswith(f"|{self.folder}"))
+        return [line.split("|")[0] for line in ours]
+
+    def canceller(self, state: JobState, is_marked: bool) -> str | None:
+        """Whose scancel ended it, if accounting knows. A marked job's script calls that itself."""
+        if state.name != "CANCELLED" or is_marked:
             return None
-        state = JobState(ours[-1].split("|")[0].split()[0], len(ours) - 1)
-        return state if state.ended else None
+        user = "".join(self._accounted_states()[-1:]).partition(" by ")[2]
+        return (self.host.run(f"id -nu {user}").text.strip() or user) if user.isdecimal() else None
 
     def cancel(self, *, force: bool, agents_run: bool = False) -> None:
         """Running agents are told through a file, as scancel leaves them only KillWait."""
@@ -120,9 +134,9 @@ class SlurmJob:
 
     def is_hidden(self) -> bool:
         """Whether it is someone else's, on a cluster that shows users only their own jobs."""
-        return not self.host.run(
-            f"[[ ! -O {quote(self.shared)} ]] && scontrol show config | grep '^PrivateData.*jobs'"
-        ).code
+        if self.host.run(f"[[ ! -O {quote(self.shared)} ]]").code:
+            return False
+        return not self.host.run("scontrol show config | grep '^PrivateData.*jobs'").code
 
     def exec(self, node: int, command: Sequence[str], *, tty: bool) -> int:
         if (state := self.state()).name != "RUNNING":
