@@ -182,6 +182,14 @@ class Scheduler(ABC):
         """Whether it keeps to `plan.avoid_nodes`, and enough other hosts remain."""
         return False
 
+    def can_wait(self, plan: Plan) -> bool:
+        """Whether it holds the job back for `plan.after` and `plan.turn`. If not, a client does."""
+        return False
+
+    def cluster_of(self, ref: Ref) -> str | None:
+        """A name for the job's cluster. With None, runs share one if they share their target."""
+        return None
+
     def doctor(self, plan: Plan) -> Iterable[Finding]:
         """Check that the plan could run, and submit nothing."""
         return ()
