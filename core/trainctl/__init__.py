@@ -21,7 +21,7 @@ if TYPE_CHECKING:
         submit,
     )
     from trainctl.errors import TrainctlError, UnreachableError, UsageError
-    from trainctl.home import state_home
+    from trainctl.home import login_name, state_home
     from trainctl.hookspecs import hookimpl
     from trainctl.model.fields import Duration, LocalPath, option
     from trainctl.model.items import (
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
         Wrapper,
     )
     from trainctl.model.job import Expand, Job
+    from trainctl.model.leftovers import Cleaning, Leftover
     from trainctl.model.machine import Backend, Devices, GpuVendor, Machine, Options
     from trainctl.model.plan import Context, Plan, Site
     from trainctl.model.status import Event, Failure, RunInfo, Status
@@ -61,6 +62,7 @@ __all__ = [
     "AGENT_PYTHON_FLAGS",
     "Backend",
     "Blob",
+    "Cleaning",
     "Context",
     "Devices",
     "Duration",
@@ -73,6 +75,7 @@ __all__ = [
     "Hold",
     "Job",
     "Label",
+    "Leftover",
     "LocalPath",
     "LogLine",
     "LogReader",
@@ -113,6 +116,7 @@ __all__ = [
     "hookimpl",
     "list_runs",
     "load_recipe",
+    "login_name",
     "nvidia_gpus",
     "option",
     "parse_events",
@@ -135,6 +139,7 @@ _MODULES = (
     "model.status",
     "model.job",
     "model.machine",
+    "model.leftovers",
     "model.plan",
     "scheduler",
     "hookspecs",

@@ -204,3 +204,10 @@ class Scheduler(ABC):
         It is called for an id that neither the records nor `find` have.
         """
         return ()
+
+    def clean(self, options: Options, cleaning: Cleaning) -> Iterable[Leftover]:
+        """What ended jobs have left, and code that no other run needs; never outputs or results.
+
+        With `cleaning.remove`, each is given once it has been removed.
+        """
+        raise UsageError(f"the {self.name} scheduler does not support clean")
