@@ -1,4 +1,4 @@
-"""The hooks. Each is pure, and returns a list of frozen values or None.
+"""The hooks. Each but `submitted` is pure, and returns a list of frozen values or None.
 
 The registration hooks are asked of every installed plugin. The others are asked of core and then
 of the plugins that the backend, scheduler, machine, target and recipe select, in that order. In a
@@ -13,8 +13,10 @@ import pluggy
 
 from trainctl.model.items import EnvVar, Label, Mount, Piece, Problem, Rule, Step, Wrapper
 from trainctl.model.machine import Backend, GpuVendor, Machine
-from trainctl.model.plan import Context
-from trainctl.scheduler import Scheduler
+from trainctl.model.plan import Context, Plan
+from trainctl.model.route import Route
+from trainctl.model.status import RunInfo
+from trainctl.scheduler import Request, Scheduler
 
 hookspec = pluggy.HookspecMarker("trainctl")
 hookimpl = pluggy.HookimplMarker("trainctl")
@@ -38,6 +40,16 @@ def trainctl_machines() -> Iterable[Machine] | None:
 @hookspec
 def trainctl_gpu_vendors() -> Iterable[GpuVendor] | None:
     """Makers of GPUs that the option `gpu_vendor` can name."""
+
+
+@hookspec
+def trainctl_options() -> Iterable[type] | None:
+    """Classes of options, which the runs that select this plugin have."""
+
+
+@hookspec
+def trainctl_routes() -> Iterable[Route] | None:
+    """The ways in which one setting overrules another, so that a target's lock can close them."""
 
 
 @hookspec
@@ -93,3 +105,13 @@ def trainctl_finalize(ctx: Context) -> Iterable[Step] | None:
 @hookspec
 def trainctl_diagnose(ctx: Context) -> Iterable[Rule] | None:
     """Rules that explain a failure. They travel with the job; a later plugin's are tried first."""
+
+
+@hookspec
+def trainctl_review(plan: Plan, request: Request) -> Iterable[Problem] | None:
+    """Errors and warnings about the finished Plan and what will be sent, patches included."""
+
+
+@hookspec
+def trainctl_submitted(info: RunInfo, plan: Plan) -> None:
+    """Called once the run exists. It may touch the outside world, and its failure only warns."""

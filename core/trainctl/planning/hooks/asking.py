@@ -27,7 +27,7 @@ class Asker:
     def __init__(self, plugins: Sequence[Hooks], ctx: Context) -> None:
         self.ctx = ctx
         self._plugins = plugins
-        self._contents = Contents(ctx)
+        self._contents = Contents(ctx=ctx)
 
     def ask(self, hook: str, *kinds: type) -> list[Any]:
         """Every plugin's items, each marked with its origin."""

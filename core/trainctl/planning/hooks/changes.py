@@ -13,18 +13,18 @@ from typing import Any
 import attrs
 
 from trainctl.model.machine import Options
-from trainctl.model.plan import Context
 
 _PLAIN = (str, int, float, type(None))
 
 
 class Contents:
-    """All that can be reached from a context, as it was at one moment."""
+    """All that can be reached from a hook's arguments, as it was at one moment."""
 
-    def __init__(self, ctx: Context) -> None:
+    def __init__(self, **arguments: object) -> None:
         self._holders: list[tuple[str, Any, list[tuple[Any, Any]]]] = []
         self._seen: set[int] = set()
-        self._add("ctx", ctx)
+        for name, argument in arguments.items():
+            self._add(name, argument)
 
     def _add(self, path: str, holder: Any) -> None:
         if id(holder) in self._seen:
