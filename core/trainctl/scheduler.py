@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 import attrs
 
-from trainctl.errors import UsageError
+from trainctl.errors import TrainctlError, UsageError
+from trainctl.model.leftovers import Cleaning, Leftover
 from trainctl.model.status import Event, Failure, RunInfo
 
 if TYPE_CHECKING:  # `ls` and `status` start sooner without them.
@@ -71,6 +72,11 @@ class Observation:
     """The scheduler no longer has the job, and nobody is known to have cancelled it."""
     needs_tending: bool = False
     """`Scheduler.tend` has something to do."""
+
+    cancelled_by: str | None = None
+    """The `login_name` of whoever cancelled it, where `cancel` has left that with the job."""
+    partial: bool = False
+    """`observe_many` left out details that `observe` would read, so no result is kept."""
 
 
 @attrs.frozen
@@ -133,6 +139,13 @@ class Scheduler(ABC):
     @abstractmethod
     def observe(self, ref: Ref) -> Observation:
         """Read the job, and change nothing: it may be someone else's."""
+
+    def observe_many(self, refs: Sequence[Ref]) -> Sequence[Observation | TrainctlError | None]:
+        """For a listing: read these jobs with a few requests in all, and answer for each.
+
+        None leaves a job to `observe`.
+        """
+        return [None] * len(refs)
 
     def await_end(self, ref: Ref, seconds: float) -> bool:
         """Pause between two looks. Where the job's end can be felt, return True as it comes."""

@@ -56,3 +56,6 @@ def keep_copies(paths: Iterable[str], folder: str) -> None:
         if not os.path.isfile(copy) or os.path.getsize(copy) != os.path.getsize(path):
             with whole_file(copy) as draft:
                 shutil.copyfile(path, draft)
+        else:
+            with contextlib.suppress(OSError):  # `clean` goes by when it was last used.
+                os.utime(copy)
