@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from trainctl.model.leftovers import Cleaning, Leftover
     from trainctl.model.machine import Backend, Devices, GpuVendor, Machine, Options
     from trainctl.model.plan import Context, Plan, Site
+    from trainctl.model.route import Route
     from trainctl.model.status import Event, Failure, RunInfo, Status
     from trainctl.nvidia import nvidia_gpus
     from trainctl.registry import Registry
@@ -93,6 +94,7 @@ __all__ = [
     "Ref",
     "Registry",
     "Request",
+    "Route",
     "Rule",
     "Run",
     "RunFolder",
@@ -139,6 +141,7 @@ _MODULES = (
     "model.status",
     "model.job",
     "model.machine",
+    "model.route",
     "model.leftovers",
     "model.plan",
     "scheduler",
