@@ -20,8 +20,6 @@ class Cleaning:
     """Code that has been used since this time stays."""
     everyone: bool = False
     """Code may go even if nothing shows that it is this user's."""
-    keeps_blobs: bool = False
-    """A hold or an updated run is live, and may use any pack in its `--blobs` folder."""
     remove: bool = False
     """Without it, nothing is changed."""
 

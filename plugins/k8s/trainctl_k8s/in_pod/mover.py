@@ -11,6 +11,7 @@ import hashlib
 import json
 import os
 import signal
+import stat
 import sys
 import threading
 import time
@@ -49,6 +50,15 @@ def has(folder: str, digest: str) -> bool:
 
 def missing(folder: str, digests: list[str]) -> list[str]:
     return [digest for digest in digests if not has(folder, digest)]
+
+
+def note(folder: str, run_id: str, digests: list[str]) -> None:
+    """Note that a run needs these packs, which may be another user's to touch."""
+    os.umask(0)
+    with contextlib.suppress(OSError):
+        os.makedirs(folder, exist_ok=True)
+        with open(os.path.join(folder, run_id), "w") as file:
+            json.dump(digests, file)
 
 
 def put(folder: str, blobs: list[tuple[str, int]]) -> None:
@@ -95,6 +105,43 @@ def gather(folder: str, prefix: str, suffix: str) -> bytes:
     return b"\0".join(read(os.path.join(folder, name), 0, -1) for name in wanted)
 
 
+def files(folder: str) -> dict[str, tuple[int, float]]:
+    """The size of each, and when it was last changed."""
+    found = {}
+    for name in os.listdir(folder) if os.path.isdir(folder) else ():
+        with contextlib.suppress(FileNotFoundError):
+            facts = os.lstat(os.path.join(folder, name))
+            if stat.S_ISREG(facts.st_mode):
+                found[name] = facts.st_size, facts.st_mtime
+    return found
+
+
+def notes(folder: str) -> dict[str, tuple[float, list[str] | None]]:
+    """When each run's packs were noted, and which; None while its note is not whole."""
+    found: dict[str, tuple[float, list[str] | None]] = {}
+    for run_id, (_, noted) in files(folder).items():
+        try:
+            found[run_id] = noted, json.loads(read(os.path.join(folder, run_id), 0, -1))
+        except (OSError, ValueError):
+            found[run_id] = noted, None
+    return found
+
+
+def remove(seen: dict[str, float], folder: str, known: list[str]) -> list[str]:
+    """Remove the files that are as they were seen, and in no new note of `folder`. Gives them."""
+    removed, old = [], set(known)
+    for path, modified in seen.items():
+        news = set(os.listdir(folder) if os.path.isdir(folder) else ()) - old
+        with contextlib.suppress(OSError):
+            texts = [read(os.path.join(folder, run_id), 0, -1) for run_id in news]
+            name = os.path.basename(path).encode()
+            is_free = all(text.endswith(b"]") and name not in text for text in texts)
+            if is_free and os.lstat(path).st_mtime == modified:
+                os.unlink(path)
+                removed.append(path)
+    return removed
+
+
 def add(path: str, text: str) -> None:
     """Write a small file, unless it exists."""
     if not os.path.exists(path):
@@ -124,7 +171,8 @@ def serve() -> None:
     threading.Thread(target=keep_beating, daemon=True).start()
     for ending in (signal.SIGALRM, signal.SIGTERM):
         signal.signal(ending, lambda *_: sys.exit(1))
-    calls: dict[str, Any] = {f.__name__: f for f in (missing, put, logs, read, gather, add, share)}
+    offered = (missing, note, put, logs, read, gather, files, notes, remove, add, share)
+    calls: dict[str, Any] = {function.__name__: function for function in offered}
     signal.alarm(SILENT_CLIENT_SECONDS)
     for line in sys.stdin.buffer:
         signal.alarm(SILENT_CLIENT_SECONDS)

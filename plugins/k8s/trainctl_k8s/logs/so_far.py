@@ -12,6 +12,7 @@ from pathlib import Path
 from trainctl import SpoolFolder, SpoolReader, TrainctlError
 from trainctl_k8s.client.kinds import dig, epoch
 from trainctl_k8s.logs.pod_log import PodLog, last_lines, note_line
+from trainctl_k8s.mover.borrowing import borrowed_mover
 from trainctl_k8s.mover.session import Mover
 from trainctl_k8s.run.handle import Handle, final_condition
 from trainctl_k8s.run.pod_state import Pod, were_replaced
@@ -100,7 +101,7 @@ class LogsSoFar:
         """Gives the nodes found. A whole log stays, as a full disk may have cut its stored copy."""
         address, found = self._job.address, set()
         assert address.mover and address.artifacts
-        with Mover(self._job.api, address.mover, address.stuck_timeout) as mover:
+        with borrowed_mover(self._job.api, address.mover, address.stuck_timeout) as mover:
             for path, size in mover.logs(address.artifacts).items():
                 match = _STORED.fullmatch(path)
                 if not match or int(match[2]) not in self._nodes:

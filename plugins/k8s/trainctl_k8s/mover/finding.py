@@ -8,14 +8,14 @@ from collections.abc import Iterable
 
 import attrs
 
-from trainctl import RunInfo
+from trainctl import RunInfo, TrainctlError
 from trainctl_k8s.client.api import Api, ApiError
 from trainctl_k8s.client.kinds import EVENT, Json
 from trainctl_k8s.manifests import names
 from trainctl_k8s.manifests.merge import merged
 from trainctl_k8s.manifests.mover_job import MOVER_CONTAINER, claim_at, claim_mover_template
 from trainctl_k8s.manifests.options import KubernetesOptions
-from trainctl_k8s.mover.session import Mover
+from trainctl_k8s.mover.borrowing import borrowed_mover
 from trainctl_k8s.run.address import Address, described_run, run_annotation_on
 
 Found = tuple[RunInfo, Address]
@@ -24,23 +24,37 @@ Found = tuple[RunInfo, Address]
 def find_forgotten(
     api: Api, options: KubernetesOptions, prefix: str, present: Iterable[Found]
 ) -> list[Found]:
-    """By trainctl's Events while they last, and then by the index on `workdir_claim`."""
-    recent = _in_events(api)
-    if found := [run for run in recent if run[0].id.startswith(prefix)]:
-        return [_with_image(run, options.mover_image) for run in found]
+    """By trainctl's Events while they last, and then by the index on `workdir_claim`.
+
+    With no prefix both are read, and an index that cannot be read only warns.
+    """
+    recent = in_events(api)
+    found = [run for run in recent if run[0].id.startswith(prefix)]
+    if not (prefix and found):
+        try:
+            found += _in_index(api, options, prefix, [*recent, *present])
+        except TrainctlError as error:
+            if prefix:
+                raise
+            _say_unsearched(str(error))
+    return list({run[0].id: _with_image(run, options.mover_image) for run in found}.values())
+
+
+def _in_index(
+    api: Api, options: KubernetesOptions, prefix: str, others: list[Found]
+) -> list[Found]:
     if not options.workdir_claim:
         _say_unsearched("that needs the option workdir_claim, set when they ran")
         return []
-    if not (template := _reader(options, [*recent, *present])):
+    if not (template := claim_reader(options, others)):
         _say_unsearched(
             f"reading the claim {options.workdir_claim} needs an image with Python, "
             "so add -o mover_image=IMAGE, or set that option in the target"
         )
         return []
-    with Mover(api, template, options.stuck_timeout) as mover:
+    with borrowed_mover(api, template, options.stuck_timeout) as mover:
         texts = mover.gather(names.RUN_INDEX, prefix=prefix, suffix=".json")
-    runs = filter(None, (described_run(api, text) for text in texts))
-    return [_with_image(run, options.mover_image) for run in runs]
+    return list(filter(None, (described_run(api, text) for text in texts)))
 
 
 def _with_image(run: Found, image: str | None) -> Found:
@@ -52,7 +66,7 @@ def _with_image(run: Found, image: str | None) -> Found:
     return info, attrs.evolve(address, mover=merged(address.mover, patch))
 
 
-def _in_events(api: Api) -> list[Found]:
+def in_events(api: Api) -> list[Found]:
     events = []
     with contextlib.suppress(ApiError):
         events = api.items(EVENT, metadata_only=True, labelSelector=names.SCHEDULER_LABEL)
@@ -60,7 +74,7 @@ def _in_events(api: Api) -> list[Found]:
     return list({info.id: (info, address) for info, address in runs}.values())
 
 
-def _reader(options: KubernetesOptions, others: list[Found]) -> Json | None:
+def claim_reader(options: KubernetesOptions, others: list[Found]) -> Json | None:
     """A mover of the claim. Without `mover_image`, that of the newest run known to use it."""
     if options.mover_image:
         return claim_mover_template(options)

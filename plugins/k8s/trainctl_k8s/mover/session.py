@@ -8,7 +8,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from trainctl import Blob, Progress, TrainctlError, UnreachableError
@@ -21,6 +21,7 @@ from trainctl_k8s.manifests.mover_job import (
     mover_job,
     unsized,
 )
+from trainctl_k8s.manifests.names import SHARED_DIR
 from trainctl_k8s.run import kueue
 from trainctl_k8s.run.cluster_events import events_of, latest_warnings
 from trainctl_k8s.run.pod_state import Pod
@@ -30,6 +31,9 @@ if TYPE_CHECKING:
     from trainctl_k8s.client.exec_channel import ExecChannel
 
 T = TypeVar("T")
+
+PACK_NOTES = f"{SHARED_DIR}/.trainctl/uses"
+"""It has a file for each run whose code was sent to the claim, which lists the packs."""
 
 _CHUNK = 256 << 10
 _READ = 8 << 20
@@ -95,9 +99,16 @@ class Mover:
         with contextlib.suppress(TrainctlError):
             self._api.delete(JOB, self._name)
 
-    def upload(self, blobs: Sequence[Blob], folder: str, progress: Progress) -> None:
+    def upload(
+        self, blobs: Sequence[Blob], folder: str, progress: Progress, run_id: str | None = None
+    ) -> None:
+        """First the packs are noted as that run's, which keeps `clean` off them."""
+
         def exchange(channel: ExecChannel) -> None:
-            absent = set(_call(channel, "missing", folder, [blob.digest for blob in blobs])[0])
+            digests = [blob.digest for blob in blobs]
+            if run_id:
+                _call(channel, "note", PACK_NOTES, run_id, digests)
+            absent = set(_call(channel, "missing", folder, digests)[0])
             missing = [blob for blob in blobs if blob.digest in absent]
             total, done = sum(blob.size for blob in missing), 0
             _ask(channel, "put", folder, [(blob.digest, blob.size) for blob in missing])
@@ -129,6 +140,18 @@ class Mover:
         """The contents of a folder's small text files."""
         data = self._connected(_call, "gather", folder, prefix, suffix, seconds=_BRIEF_SECONDS)[1]
         return [text for text in data.split(b"\0") if text]
+
+    def files(self, folder: str) -> dict[str, tuple[int, float]]:
+        """The size of each, and when it was last changed."""
+        return dict(self._connected(_call, "files", folder)[0])
+
+    def pack_notes(self) -> dict[str, tuple[float, list[str] | None]]:
+        """When each run's packs were noted, and which; None where the note cannot be read."""
+        return dict(self._connected(_call, "notes", PACK_NOTES)[0])
+
+    def remove(self, seen: Mapping[str, float], known_notes: Sequence[str]) -> list[str]:
+        """Remove the files that still have those times, and are in no new note. Gives them."""
+        return list(self._connected(_call, "remove", seen, PACK_NOTES, known_notes)[0])
 
     def share(self, folder: str) -> None:
         """Make a folder to which other users can add too."""

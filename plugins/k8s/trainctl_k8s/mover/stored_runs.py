@@ -15,6 +15,7 @@ from trainctl import Event, Observation, RunFolder, TrainctlError, parse_events
 from trainctl_k8s.client.api import ApiError
 from trainctl_k8s.client.kinds import CLAIM
 from trainctl_k8s.manifests.mover_job import claim_at
+from trainctl_k8s.mover.borrowing import borrowed_mover
 from trainctl_k8s.mover.session import Mover, MoverStartError
 from trainctl_k8s.run.address import Address
 from trainctl_k8s.run.agent_events import event_line
@@ -107,9 +108,9 @@ class StoredRuns:
             if time.monotonic() - failed_at < _RESPITE_SECONDS:
                 raise error
         if is_needed:
-            mover = Mover(job.api, template, patience, awaits_registry=False)
+            mover = borrowed_mover(job.api, template, patience, awaits_registry=False)
         else:
-            mover = Mover(
+            mover = borrowed_mover(
                 job.api,
                 template,
                 _PATIENCE_SECONDS,
@@ -117,8 +118,8 @@ class StoredRuns:
                 awaits_registry=False,
             )
         try:
-            with mover:
-                yield mover
+            with mover as started:
+                yield started
         except MoverStartError as error:
             self._unstartable[key] = time.monotonic(), error
             raise
