@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trainctl.actions.run import Hold, Run, handle, unshown, warn
@@ -12,6 +12,7 @@ from trainctl.model.plan import Plan
 from trainctl.planning import plan
 from trainctl.registry import Registry
 from trainctl.runs.catalog import Catalog, Place
+from trainctl.runs.filtering import RunFilter
 from trainctl.runs.launch import launch
 from trainctl.runs.log_lines import LogLine
 from trainctl.scheduler import Progress
@@ -99,12 +100,23 @@ def find_run(
 def list_runs(
     limit: int | None = 20,
     *,
+    labels: Mapping[str, str] | None = None,
+    name: str | None = None,
+    state: str | Sequence[str] | None = None,
+    mine: bool = False,
+    since: str | float | None = None,
     backend: str | None = None,
     target: str | None = None,
     options: Mapping[str, Any] | None = None,
     registry: Registry | None = None,
 ) -> list[Run]:
-    """The newest runs first; with a backend or target, those there, whoever started them."""
+    """The newest runs first; with a backend or target, those there, whoever started them.
+
+    Only those that meet every condition are given. `name` may have a `*`, and `since` is an age,
+    as text or in seconds, or a date.
+    """
+    wanted = RunFilter.of(labels, name, state, mine, since)
     place = Place(backend=backend, target=target, options=options)
     catalog = Catalog(place, warn=warn, registry=registry)
-    return [handle(run, catalog) for run in itertools.islice(catalog.newest_first(), limit)]
+    runs = (seen.run for seen in catalog.select(wanted)) if state else catalog.matching(wanted)
+    return [handle(run, catalog) for run in itertools.islice(runs, limit)]

@@ -8,7 +8,8 @@ from typing import Any
 
 import click
 
-from trainctl.cli.run_options import Command
+from trainctl.cli.completion import complete_run
+from trainctl.cli.run_options import Command, place_options
 from trainctl.errors import UsageError
 from trainctl.runs.filtering import STATES, RunFilter
 
@@ -41,6 +42,21 @@ def filter_options(command: Command) -> Command:
         command(wanted=RunFilter.of(_labels(labels), name, states, mine, since), **others)
 
     return with_filter
+
+
+def runs_argument(command: Command) -> Command:
+    """Adds RUN..., the filter's options and the place's; passes `run_ids`, `wanted`, `catalog`."""
+
+    @click.argument("run_ids", metavar="[RUN]...", nargs=-1, shell_complete=complete_run)
+    @filter_options
+    @place_options
+    @functools.wraps(command)
+    def with_runs(run_ids: Sequence[str], wanted: RunFilter, **others: Any) -> None:
+        if run_ids and wanted:
+            raise UsageError("give either runs or flags that select them, not both")
+        command(run_ids=run_ids, wanted=wanted, **others)
+
+    return with_runs
 
 
 def _labels(pairs: Sequence[str]) -> Mapping[str, str]:

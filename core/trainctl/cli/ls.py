@@ -1,39 +1,26 @@
 from __future__ import annotations
 
-import itertools
 import shutil
 import sys
-import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import attrs
 import click
 
 from trainctl.cli.differences import shortened, summaries
-from trainctl.cli.output import ago, coloured, one_line, print_json, print_table, say, warn
+from trainctl.cli.filter_options import filter_options
+from trainctl.cli.output import ago, coloured, one_line, print_json, print_table, say
 from trainctl.cli.run_options import json_flag, place_options
-from trainctl.errors import TrainctlError
 from trainctl.model.status import Status
 from trainctl.runs import wording
 from trainctl.runs.catalog import Catalog
-from trainctl.runs.result import status_for
-from trainctl.runs.tracker import Tracker
+from trainctl.runs.filtering import RunFilter, is_mine
+from trainctl.runs.survey import Sighting
 
-_SLOW_REFUSAL = 2.0
 _DETAIL_WIDTH = 60
 _NARROWEST_COMMAND, _WIDEST_COMMAND = 16, 48
 _ROOM_FOR_DETAIL = 24
 _GAP = "  "
-
-
-class _Row(NamedTuple):
-    """A run in the listing."""
-
-    status: Status
-    state: str
-    """The status's, or `unknown`."""
-    description: Mapping[str, Any] | None
 
 
 @click.command("ls")
@@ -41,45 +28,28 @@ class _Row(NamedTuple):
     "-n", "--limit", type=click.IntRange(min=1), default=20, show_default=True, help="How many."
 )
 @click.option("-a", "--all", "everything", is_flag=True, help="List every run.")
+@filter_options
 @place_options
 @json_flag
-def command(limit: int, everything: bool, catalog: Catalog, as_json: bool) -> None:
+def command(
+    limit: int, everything: bool, wanted: RunFilter, catalog: Catalog, as_json: bool
+) -> None:
     """List runs, newest first."""
-    runs = catalog.newest_first()
-    rows = list(_rows(itertools.islice(runs, None if everything else limit)))
+    rows = list(catalog.select(wanted, None if everything else limit + 1))
+    has_more = not everything and len(rows) > limit
+    rows = rows[:limit] if has_more else rows
     if as_json:
         print_json([{**attrs.asdict(row.status), "state": row.state} for row in rows])
     elif not rows:
-        say("there are no runs yet; start one with `trainctl run`")
+        say("no run matches" if wanted else "there are no runs yet; start one with `trainctl run`")
     else:
         columns = _columns(rows)
         print_table([list(columns), *zip(*columns.values(), strict=True)])
-        if next(runs, None):
+        if has_more:
             say(f"these are the newest {limit}; --all lists the rest")
 
 
-def _rows(runs: Iterable[Tracker]) -> Iterator[_Row]:
-    """A cluster that cannot be asked makes its live runs `unknown`, and times out only once."""
-    silent: dict[tuple[str, str | None], str] = {}
-    for run in runs:
-        place, asked = (run.info.scheduler, run.info.target), time.monotonic()
-        problem = None if run.record.result else silent.get(place)
-        if problem is None:
-            try:
-                status = run.look()
-                yield _Row(status, status.state, run.record.description)
-                continue
-            except TrainctlError as error:
-                problem = str(error)
-            warn(f"the state of run {run.info.id} is unknown: {problem}")
-            if time.monotonic() - asked > _SLOW_REFUSAL:
-                silent[place] = problem
-        yield _Row(
-            status_for(run.info, "pending", reason=problem), "unknown", run.record.description
-        )
-
-
-def _columns(rows: Sequence[_Row]) -> dict[str, Sequence[str]]:
+def _columns(rows: Sequence[Sighting]) -> dict[str, Sequence[str]]:
     runs = [row.status for row in rows]
     columns: dict[str, Sequence[str]] = {
         "ID": [run.id for run in runs],
@@ -93,14 +63,16 @@ def _columns(rows: Sequence[_Row]) -> dict[str, Sequence[str]]:
         "OWNER": [run.owner or "-" for run in runs],
         "COMMIT": [(run.commit or "-")[:7] + "+" * bool(run.dirty) for run in runs],
     }
-    # A narrow terminal does without a column that says the same of every run.
-    for name in ("COMMIT", "OWNER"):
+    # A narrow terminal does without a column that says the same of every run, unless that is
+    # that they are someone else's.
+    all_mine = all(is_mine(run, recorded=True) for run in runs)
+    for name in ("COMMIT", "OWNER") if all_mine else ("COMMIT",):
         cramped = _room_beside(columns) < _NARROWEST_COMMAND + _ROOM_FOR_DETAIL
         if cramped and len(set(columns[name]) - {"-"}) < 2:
             del columns[name]
     room = _room_beside(columns) - _ROOM_FOR_DETAIL
     width = min(max(room, _NARROWEST_COMMAND), _WIDEST_COMMAND)
-    texts = summaries(runs, width, [row.description for row in rows])
+    texts = summaries(runs, width, [row.run.record.description for row in rows])
     columns["COMMAND"] = [text or "-" for text in texts]
     if _room_beside(columns) < -len(_GAP):  # To tell runs apart matters more.
         del columns["ELAPSED"]
@@ -125,6 +97,8 @@ def _detail(status: Status, room: int) -> str:
     parts = [shortened(one_line(failure.message if failure else status.reason), _DETAIL_WIDTH)]
     if failure and failure.host:
         parts.append(f"on {failure.host}")
+    if status.cancelled_by and status.cancelled_by != status.owner:
+        parts.append(f"by {status.cancelled_by}")
     if status.state == "running" and status.step is not None:
         parts.append(f"step {status.step}")
     if earlier:

@@ -103,6 +103,8 @@ def headline(status: Status) -> Styled:
     ) + coloured(status.state)
     if status.state == "failed":
         text += f" with exit code {status.exit_code}"
+    if status.cancelled_by and status.cancelled_by != status.owner:
+        text += f" by {printable(status.cancelled_by)}"
     if status.attempts > 1 and status.done:
         text += f" after {status.attempts} attempts"
     elif status.attempts > 1:

@@ -49,6 +49,8 @@ class RunInfo:
     """The id of the hold whose nodes it uses. For a hold itself, its own."""
     roles: Mapping[str, int] | None = attrs.field(default=None, hash=False)
     """How many nodes each has, in the order of their ranks."""
+    accelerators: int | None = None
+    """How many each node has."""
 
     @property
     def is_hold(self) -> bool:
@@ -134,6 +136,8 @@ class Status(RunInfo):
     """Oldest first, for a run that has been updated."""
     expires: float | None = None
     """When a live hold gives its nodes back at the latest."""
+    cancelled_by: str | None = None
+    """The login name of whoever cancelled it, if that is known."""
 
     @property
     def done(self) -> bool:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import heapq
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -13,10 +14,12 @@ from trainctl.errors import TrainctlError, UsageError, nearest
 from trainctl.model.status import RunInfo
 from trainctl.runs.filtering import RunFilter
 from trainctl.runs.records import Record, RecordError, Records, checked, id_of
+from trainctl.runs.survey import Sighting, survey
 from trainctl.runs.tracker import Tracker
 from trainctl.scheduler import Scheduler
 
 if TYPE_CHECKING:
+    from trainctl.model.machine import Options
     from trainctl.registry import Registry
 
 Warn = Callable[[str], None]
@@ -72,9 +75,15 @@ class Catalog:
             else:
                 yield self.track(record)
 
-    def newest_first(self) -> Iterator[Tracker]:
-        """The records of the place, and the runs there of which this machine has none."""
+    def newest_first(self, *, stored: bool = False) -> Iterator[Tracker]:
+        """The records of the place, and the runs there of which this machine has none.
+
+        With `stored`, also those that only its lasting storage knows.
+        """
         found = self._found()
+        if stored:
+            both = {**self._found(stored=""), **found}
+            found = dict(sorted(both.items(), key=lambda pair: -pair[1].info.created))
         recorded = (
             run for run in self.recorded() if self.place.holds(run.info) or run.info.id in found
         )
@@ -82,11 +91,25 @@ class Catalog:
         others = [run for run in found.values() if run.info.id not in known]
         return heapq.merge(recorded, others, key=lambda run: -run.info.created)
 
-    def matching(self, wanted: RunFilter) -> Iterator[Tracker]:
+    def matching(self, wanted: RunFilter, *, stored: bool = False) -> Iterator[Tracker]:
         """Those of `newest_first` that are wanted, whatever their states."""
-        for run in self.newest_first():
+        for run in self.newest_first(stored=stored):
             if wanted.admits(run.info, recorded=run.records is not None):
                 yield run
+
+    def select(
+        self, wanted: RunFilter, limit: int | None = None, *, stored: bool = False
+    ) -> Iterator[Sighting]:
+        """The newest that are wanted, and how each stands."""
+        runs = self.matching(wanted, stored=stored)
+        seen = survey(runs if wanted.states else itertools.islice(runs, limit), self.warn)
+        return itertools.islice((each for each in seen if wanted.admits_state(each.state)), limit)
+
+    def resolved_place(self) -> tuple[Scheduler, Options]:
+        from trainctl.planning import resolve_place
+
+        place = self.place
+        return resolve_place(place.backend, place.target, place.options or {}, self.registry)
 
     def find(self, prefix: str | None, *, hold: bool = False) -> Tracker:
         """By id, unique prefix or name; with None the newest, and one's own before the cluster's.
@@ -105,6 +128,10 @@ class Catalog:
             found |= self._found(stored=prefix)
         run_id = _unique(prefix, list(dict.fromkeys([*names, *found])), bool(self.place))
         return self.track(self.records.load(names[run_id])) if run_id in names else found[run_id]
+
+    def find_each(self, prefixes: Sequence[str]) -> list[Tracker]:
+        """In their order, and each run once."""
+        return list({run.info.id: run for run in map(self.find, prefixes)}.values())
 
     def refuse_if_in_use(self, output_dir: str, *, but: str | None = None) -> None:
         """Two jobs that write checkpoints to one folder would spoil each other's."""
@@ -153,12 +180,7 @@ class Catalog:
         """The place's runs; with `stored`, those in its storage whose ids start so."""
         if not self.place:
             return {}
-        from trainctl.planning import resolve_place
-
-        place = self.place
-        scheduler, options = resolve_place(
-            place.backend, place.target, place.options or {}, self.registry
-        )
+        scheduler, options = self.resolved_place()
         if stored is None:
             found = scheduler.find(options)
         else:

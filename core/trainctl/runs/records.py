@@ -54,6 +54,8 @@ class Record:
     """The job has ended, and left something for `Scheduler.tend`."""
     updates: Mapping[str, Mapping[str, Any]] | None = None
     """The description of each update that was sent, by its Plan's digest."""
+    cancelled_by: str | None = None
+    """Who asked, from this machine, for it to be cancelled. Not every scheduler keeps that."""
 
 
 class Records:
@@ -133,10 +135,11 @@ def _result_from_json(data: dict[str, Any]) -> Status:
     for part in filter(None, (status.failure, *(status.failures or ()))):
         if not all(isinstance(text, str) for text in (part.message, part.evidence, part.advice)):
             raise ValueError("a failure's text has the wrong type")
+    texts = (status.reason, status.cancelled_by, *(status.hosts or ()))
     numbers = (status.exit_code, status.ended, status.started, status.step, status.last_output)
     if (
         not all(isinstance(number, int | float | None) for number in numbers)
-        or not all(isinstance(text, str | None) for text in (status.reason, *(status.hosts or ())))
+        or not all(isinstance(text, str | None) for text in texts)
         or not isinstance(status.attempts, int)
     ):
         raise ValueError("a field of its result has the wrong type")
@@ -152,6 +155,7 @@ def checked(info: Info) -> Info:
         not all(isinstance(text, str) for text in (*texts, *labels))
         or not all(isinstance(text, str | None) for text in optional)
         or not all(isinstance(count, int) for count in (info.nodes, *(info.roles or {}).values()))
+        or not isinstance(info.accelerators, int | None)
         or not 0 <= info.created < 1e11
     ):
         raise ValueError("a field has the wrong type")

@@ -15,6 +15,7 @@ import attrs
 from trainctl.agent.protocol.events import Event
 from trainctl.agent.protocol.requests import SERVE, Reply, Request
 from trainctl.errors import TrainctlError, UnreachableError, UsageError, unknown
+from trainctl.home import login_name
 from trainctl.model.status import Status
 from trainctl.runs.events import typed_events
 from trainctl.runs.follow import Update, follow
@@ -59,8 +60,9 @@ class Tracker:
         """For another thread."""
         return Tracker(self.record, self._schedulers, self.records)
 
-    def look(self) -> Status:
-        return self._observe(tend=False)[0]
+    def look(self, seen: Observation | None = None) -> Status:
+        """`seen` is what the scheduler has just said of it, among other jobs."""
+        return self._observe(tend=False, seen=seen)[0]
 
     def status(self) -> Status:
         return self.observe()[0]
@@ -129,9 +131,16 @@ class Tracker:
                 f"run {self.info.id} is still being submitted. "
                 "Interrupt that command, or cancel the run when it has finished."
             )
-        if not self.record.result:
+        if self.record.result:
+            return
+        earlier = (self._stored() or self.record).cancelled_by
+        self._note_canceller(earlier or login_name())  # First, as a follower may see the end.
+        try:
             with self._ref() as ref:
                 self.scheduler.cancel(ref, force=force)
+        except TrainctlError:
+            self._note_canceller(earlier)
+            raise
 
     def exec(self, command: Sequence[str], node: int, tty: bool) -> int:
         self.require_running("exec", node)
@@ -173,6 +182,9 @@ class Tracker:
         updates = {**(record.updates or {}), digest: description}
         self._save(attrs.evolve(record, blobs=tuple(blobs), updates=updates))
 
+    def _note_canceller(self, name: str | None) -> None:
+        self._save(attrs.evolve(self._stored() or self.record, cancelled_by=name))
+
     def _check_attempt(self, attempt: int, following: bool) -> None:
         count = attempt if following else self.look().attempts
         if not 1 <= attempt <= max(count, 1):
@@ -186,7 +198,9 @@ class Tracker:
 
         return follow(self.observe, reader, self.scheduler.poll_interval, await_end)
 
-    def _observe(self, *, tend: bool) -> tuple[Status, Sequence[Event]]:
+    def _observe(
+        self, *, tend: bool, seen: Observation | None = None
+    ) -> tuple[Status, Sequence[Event]]:
         if self._is_being_submitted():
             return status_for(self.info, "pending", reason="it is being submitted"), ()
         if self.record.result:
@@ -195,7 +209,7 @@ class Tracker:
         if submission:
             broke_off = submission.error or "trainctl was killed while it submitted the job"
         try:
-            seen = self._read()
+            seen = seen or self._read()
         except TrainctlError:
             if submission and submission.error:  # Not kept, as the job may yet turn up.
                 return status_of(self.info, Observation(state="ended"), broke_off), ()
@@ -206,7 +220,10 @@ class Tracker:
             seen = self._read()
 
         status, attempts = status_and_attempts(self.info, seen, broke_off)
-        if status.done:
+        if status.state == "cancelled":
+            by = seen.cancelled_by or (self._stored() or self.record).cancelled_by
+            status = attrs.evolve(status, cancelled_by=by)
+        if status.done and not seen.partial:
             hosts = {str(attempt): each for attempt, each in attempts.hosts().items()}
             is_untidy = seen.needs_tending or broke_off is not None
             status = self._keep(self._with_local_advice(status), hosts, is_untidy)

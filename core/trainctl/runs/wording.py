@@ -100,6 +100,7 @@ def description(status: Status) -> dict[str, str]:
         "image": status.image,
         "labels": " ".join(f"{name}={value}" for name, value in (status.labels or {}).items()),
         "owner": status.owner,
+        "cancelled by": status.cancelled_by,
         "roles": _roles(status),
         "hosts": hosts(status),
         "elapsed": elapsed(status),

@@ -143,6 +143,20 @@ class KubernetesScheduler(Scheduler):
         job = self._handle(ref)
         return self._stored.completed(job, assess(job))
 
+    def observe_many(self, refs: Sequence[Ref]) -> Sequence[Observation | TrainctlError | None]:
+        from trainctl_k8s.run.survey import survey
+
+        jobs = [self._handle(ref) for ref in refs]
+        seen: dict[Handle, Observation | TrainctlError] = {}
+        for api in {job.api for job in jobs}:
+            there = [job for job in jobs if job.api is api]
+            seen.update(zip(there, survey(there, self._stored.completed), strict=True))
+        return [seen[job] for job in jobs]
+
+    def cluster_of(self, ref: Ref) -> str | None:
+        server: str | None = ref.get("server")
+        return server
+
     def await_end(self, ref: Ref, seconds: float) -> bool:
         """Only a follower calls it, so from now the pods are watched instead of listed."""
         if job := self._handles.get(ref.get("name", "")):

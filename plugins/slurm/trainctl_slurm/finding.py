@@ -19,10 +19,9 @@ def own_jobs(host: LoginHost, options: SlurmOptions) -> Iterator[tuple[RunInfo, 
 
 
 def team_jobs(host: LoginHost, options: SlurmOptions) -> Iterator[tuple[RunInfo, Ref]]:
-    """The user's own, and those of others that the user may read."""
-    yield from own_jobs(host, options)
-    folders = f"{everyones_workdirs(host, options)}/runs/*"
-    yield from _read(host, options, folders, "! -O $folder && -r $folder/run.json")
+    """The user's own, and all others that the user may read."""
+    found = (*shared_runs(host, options, ""), *own_jobs(host, options))
+    return iter({info.id: (info, ref) for info, ref in found}.values())
 
 
 def shared_runs(
@@ -59,5 +58,5 @@ def _read(
         if re.fullmatch("[0-9]+", job) and info.id == run_id:
             place = {"ssh": options.ssh, "ssh_args": list(options.ssh_args), "cluster": cluster}
             folder = os.path.join(os.path.dirname(parent), "jobs", run_id)
-            artifacts = described.get("artifacts")
-            yield info, {**place, "folder": folder, "job": job, "artifacts": artifacts}
+            told = {name: described.get(name) for name in ("artifacts", "after")}
+            yield info, {**place, "folder": folder, "job": job, **told}

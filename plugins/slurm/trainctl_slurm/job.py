@@ -9,7 +9,15 @@ from shlex import quote
 
 import attrs
 
-from trainctl import AGENT_PYTHON_FLAGS, Ref, Streams, TrainctlError, UnreachableError, UsageError
+from trainctl import (
+    AGENT_PYTHON_FLAGS,
+    Ref,
+    Streams,
+    TrainctlError,
+    UnreachableError,
+    UsageError,
+    login_name,
+)
 from trainctl_slurm.login import LoginHost
 from trainctl_slurm.shared_record import share, shared_folder
 from trainctl_slurm.shell import BASH
@@ -101,8 +109,9 @@ class SlurmJob:
 
     def cancel(self, *, force: bool, agents_run: bool = False) -> None:
         """Running agents are told through a file, as scancel leaves them only KillWait."""
+        mark = quote(f"cancelled {login_name()}")
         told = self.host.run(
-            f"cd {quote(self.folder)} && echo cancelled >cancelled && "
+            f"cd {quote(self.folder)} && {{ [[ -s cancelled ]] || echo {mark} >cancelled; }} && "
             f"printf 'cancelled\\n{'kill' if force else ''}\\n' 1<>stop\n"
             f"told=$?; {share(self.folder)}; exit $told"
         )

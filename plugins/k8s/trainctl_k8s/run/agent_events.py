@@ -5,11 +5,16 @@ from __future__ import annotations
 import json
 import re
 import time
+from collections.abc import Iterable
 
-from trainctl import Event, parse_events
+from trainctl import Event, login_name, parse_events
 from trainctl_k8s.client.api import Api
 from trainctl_k8s.client.kinds import POD
+from trainctl_k8s.run.address import Address
 from trainctl_k8s.run.pod_state import Pod
+
+CANCEL = "cancel"
+"""The type of a client's event in a run's history, whose `by` says who cancelled the run."""
 
 _NUMBER = re.compile(rb"^\d+ ", re.MULTILINE)
 
@@ -17,6 +22,17 @@ _NUMBER = re.compile(rb"^\d+ ", re.MULTILINE)
 def last_events(api: Api, pod: Pod, lines: int) -> list[Event]:
     batches = api.lines("get", POD, f"{pod.name}/log", container=pod.container, tailLines=lines)
     return parse_events(_NUMBER.sub(b"", b"\n".join(line for lines in batches for line in lines)))
+
+
+def canceller(events: Iterable[Event]) -> str | None:
+    names = (event.get("by") for event in events if event["type"] == CANCEL)
+    return next((name for name in names if isinstance(name, str)), None)
+
+
+def cancel_note(address: Address, now: float) -> tuple[str, str]:
+    """The path and text of the file in a run's history that says that this user cancelled it."""
+    path = f"{address.artifacts}/history/node0-{int(now * 1000)}-{CANCEL}.events"
+    return path, event_line(CANCEL, now, by=login_name()).decode()
 
 
 def stamp(now: float) -> bytes:

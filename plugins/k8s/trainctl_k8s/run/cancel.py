@@ -8,11 +8,12 @@ import shlex
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from trainctl import TrainctlError
+from trainctl import TrainctlError, login_name
 from trainctl_k8s.client.api import Api, ApiError
 from trainctl_k8s.client.exec_channel import ExecChannel, NoContainerError
 from trainctl_k8s.client.kinds import COMPUTE_DOMAIN, POD, Json
 from trainctl_k8s.manifests import names
+from trainctl_k8s.run.agent_events import cancel_note
 from trainctl_k8s.run.ended import own_verdicts
 from trainctl_k8s.run.handle import Ending, Handle, owner_reference
 from trainctl_k8s.run.pod_state import Pod
@@ -32,9 +33,15 @@ def cancel(job: Handle, top: Json | None, *, force: bool) -> bool:
     """Gives whether the agents can be counted on to store the run's result themselves."""
     pods = _placed(job)
     # It may have ended just before, and the deletion would take that result away.
-    ending = Ending(cancelled=True, events=own_verdicts(job)[:4], hosts=job.last_hosts())
+    ending = Ending(
+        cancelled=True,
+        events=own_verdicts(job)[:4],
+        hosts=job.last_hosts(),
+        cancelled_by=login_name(),
+    )
     job.announce(ending, top)
     _leave_domain_to(job, pods)
+    _sign(job, pods)
     # Otherwise the agents would take the deletion's TERM for a preemption.
     errors = _tell_each(job.api, pods, _KILL if force else _STOP)
     if force:  # Before the job, whose deletion would begin the full grace.
@@ -48,6 +55,13 @@ def cancel(job: Handle, top: Json | None, *, force: bool) -> bool:
     elif not leader_heard:
         _warn_of_untold([pod for pod in pods if not pod.deleted], errors)
     return bool(ending.events) or (leader_heard and not force)
+
+
+def _sign(job: Handle, pods: list[Pod]) -> None:
+    """Have node 0 store who cancelled, since Events expire and a data mover is slow to start."""
+    if pods and pods[0].node == 0 and job.address.artifacts:
+        note = cancel_note(job.address, job.api.now())
+        _call(job.api, pods[0], ["bash", "-c", 'printf %s "$2" >"$1"', "bash", *note])
 
 
 def _placed(job: Handle) -> list[Pod]:
@@ -137,8 +151,12 @@ def _tell_each(api: Api, pods: list[Pod], lines: tuple[str, ...]) -> Errors:
 
 
 def _tell(api: Api, pod: Pod, lines: tuple[str, ...]) -> TrainctlError | None:
+    return _call(api, pod, _appending(lines))
+
+
+def _call(api: Api, pod: Pod, command: list[str]) -> TrainctlError | None:
     try:
-        link = ExecChannel(api, pod.name, pod.container, _appending(lines), timeout=10)
+        link = ExecChannel(api, pod.name, pod.container, command, timeout=10)
         with contextlib.closing(link):
             said = b"".join(data for _, data in link.output()).decode(errors="replace").strip()
     except TrainctlError as error:

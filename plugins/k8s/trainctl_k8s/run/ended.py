@@ -51,6 +51,7 @@ def by_a_client(job: Handle, pods: list[Pod], ending: Ending) -> Assessment:
         events=events,
         requeues=_requeues(job, pods),
         cancelled=ending.cancelled,
+        cancelled_by=ending.cancelled_by,
         failure=ending.failure,
         hosts=ending.hosts or job.last_hosts(),
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 
@@ -46,6 +46,7 @@ class Ending:
     failure: Failure | None = None
     events: Sequence[Event] = ()
     hosts: Sequence[str | None] | None = None
+    cancelled_by: str | None = None
 
     def annotation(self) -> Json:
         return {names.ENDING_ANNOTATION: json.dumps(attrs.asdict(self))}
@@ -60,6 +61,7 @@ class Ending:
                 failure=failure,
                 events=found["events"],
                 hosts=found.get("hosts"),
+                cancelled_by=text_or_none(found.get("cancelled_by")),
             )
         return None
 
@@ -70,10 +72,19 @@ class Handle:
     It keeps what each pod last showed, since a controller may delete the pod between two polls.
     """
 
-    def __init__(self, api: Api, controller: Controller, address: Address) -> None:
+    def __init__(
+        self,
+        api: Api,
+        controller: Controller,
+        address: Address,
+        *,
+        may_read_log: Callable[[], bool] = lambda: True,
+    ) -> None:
         self.api = api
         self.controller = controller
         self.address = address
+        self.may_read_log = may_read_log
+        """Asked before a running pod's log is read, which a long listing does without."""
         self.watch = PodWatch(api, controller.pod_selector.format(address.name), self.pod)
         self.ending: Ending | None = None
         self.failed_verdicts: dict[int, Event] = {}
@@ -159,6 +170,7 @@ class Handle:
         """Before anything is ended, or another client might see the end and no reason for it."""
         reason = "Cancelled" if ending.cancelled else "Stopped"
         message = ending.failure.message[:1000] if ending.failure else "Deleted by trainctl"
+        message += f" for {ending.cancelled_by}" if ending.cancelled_by else ""
         self.leave_event("ended", reason, message, top, ending.annotation())
 
     def remove(self, ending: Ending | None, *, all_owned: bool = False) -> None:
@@ -195,6 +207,10 @@ class Handle:
         )
         with contextlib.suppress(TrainctlError):
             self.api.create(EVENT, event)
+
+
+def text_or_none(value: object) -> str | None:
+    return value if isinstance(value, str) else None
 
 
 def owner_reference(kind: Kind, item: Json) -> Json:

@@ -182,7 +182,7 @@ def _recent_events(job: Handle, current: list[Pod]) -> Sequence[Event]:
     read, events = job.recent_events
     pod = next((pod for pod in current if pod.running), None)
     is_starting = any(each.phase == "Pending" for each in current)
-    if pod and (is_starting or time.monotonic() - read > _EVENTS_SECONDS):
+    if pod and (is_starting or time.monotonic() - read > _EVENTS_SECONDS) and job.may_read_log():
         with contextlib.suppress(TrainctlError):
             events = last_events(job.api, pod, 1000) or events
         job.recent_events = time.monotonic(), events
