@@ -15,7 +15,7 @@ class Job:
 
     def __init__(self, monkeypatch, nodes, silent):
         self.now, self.silent, self.killed = 0.0, silent, set()
-        self.address = SimpleNamespace(parts=(), nodes=nodes)
+        self.address = SimpleNamespace(parts=(), nodes=nodes, artifacts=None)
         self.api = SimpleNamespace(namespace="n", delete=lambda *_, **__: None)
         self.success, self.failed_verdicts = None, {}
         self._lock = threading.Lock()
