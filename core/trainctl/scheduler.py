@@ -77,6 +77,8 @@ class Observation:
     """The `login_name` of whoever cancelled it, where `cancel` has left that with the job."""
     partial: bool = False
     """`observe_many` left out details that `observe` would read, so no result is kept."""
+    why_cancelled: str = ""
+    """Where no person did it, as when the run that it waited for did not succeed."""
 
 
 @attrs.frozen
@@ -126,6 +128,13 @@ class Scheduler(ABC):
     @abstractmethod
     def render(self, plan: Plan) -> Request:
         """Pure. Raises UsageError for a plan that this scheduler cannot run."""
+
+    def render_complete(self, plan: Plan) -> Request:
+        """Pure. Its text starts the job when another program sends it, and has no user's secret."""
+        raise UsageError(
+            f"a job of the {self.name} scheduler needs files that only `trainctl run` puts in "
+            "place; --complete is for Kubernetes"
+        )
 
     @abstractmethod
     def submit(

@@ -111,7 +111,7 @@ class Submission:
             from trainctl_k8s.mover.session import Mover
 
             with Mover(api, self.uploader, job.address.stuck_timeout) as mover:
-                mover.upload(self.payload.staged, names.SHARED_BLOBS, progress)
+                mover.upload(self.payload.staged, names.SHARED_BLOBS, progress, self.plan.run_id)
         try:
             for kind, body in self.workload.before:
                 api.create(kind, body)
