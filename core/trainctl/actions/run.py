@@ -139,6 +139,15 @@ class Run:
 
         return compare(self._tracker, other._tracker)
 
+    def report(self, *others: Run, patterns: Sequence[str] = ()) -> str:
+        """Its HTML page; with `others`, the page that draws them all together."""
+        from trainctl.report import build_joint_report, build_report
+
+        if not others:
+            return build_report(self._tracker, _listed(patterns), warn).page
+        runs = [run._tracker for run in (self, *others)]
+        return build_joint_report(runs, _listed(patterns), warn).page
+
     def update(
         self,
         recipe: Recipe | None = None,

@@ -47,8 +47,8 @@ class Plot:
     y: Axis
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
-    lines: list[list[Point]]
-    not_finite: list[float]
+    lines: list[list[Point]] = attrs.Factory(list)
+    not_finite: list[float] = attrs.Factory(list)
 
 
 @attrs.frozen(kw_only=True)
@@ -90,6 +90,32 @@ def plot(name: str, series: Series) -> Plot:
         notes.append("each restart that went back begins a new line")
     if series.not_finite:
         notes.append(f"NaN or infinite from step {series.not_finite[0]:,.0f}")
+    frame = _frame(name, notes, steps, low, high)
+    share = max(_MOST_POINTS // max(len(series.stretches), 1), 20)
+    return _drawn(frame, [thinned(line, share) for line in series.stretches], series.not_finite)
+
+
+def overlay(name: str, runs: Sequence[Series | None]) -> list[Plot]:
+    """One number of several runs: a plot for each, all in one frame."""
+    series = [own or Series() for own in runs]
+    points = [[point for stretch in own.stretches for point in stretch] for own in series]
+    steps = [step for own in points for step, _ in own]
+    steps += [step for own in series for step in own.not_finite]
+    values = [[_bounded(value) for _, value in own] for own in points if own] or [[0]]
+    lows, highs = sorted(map(min, values)), sorted(map(max, values))
+    low, high, notes = lows[0], highs[-1], []
+    # A run that blew up would flatten all the others. Some of each run stays in sight.
+    usual = max(highs[(len(highs) - 1) // 2], lows[-1])
+    if usual > low and high > low + 3 * (usual - low):
+        notes.append(f"the highest, {high:.4g}, runs off the top")
+        high = low + 1.25 * (usual - low)
+    if any(own.not_finite for own in series):
+        notes.append("a cross marks where a run first gave NaN or infinity")
+    frame = _frame(name, notes, steps, low, high)
+    return [_drawn(frame, own.stretches, own.not_finite[:1]) for own in series]
+
+
+def _frame(name: str, notes: list[str], steps: list[float], low: float, high: float) -> Plot:
     if high - low <= abs(high) * 1e-4:
         low, high = low - (abs(low) * 0.01 or 1), high + (abs(high) * 0.01 or 1)
 
@@ -98,7 +124,6 @@ def plot(name: str, series: Series) -> Plot:
     x = Axis(min(steps), max(steps), 56, 448)
     x_step = max(_round_step((x.high - x.low) / 4), 1)
     y_values = (y.low + n * step for n in range(round((y.high - y.low) / step) + 1))
-    share = max(_MOST_POINTS // max(len(series.stretches), 1), 20)
     return Plot(
         title={"loss": "Loss", "step_time": "Step time (s)"}.get(name, name),
         caption="; ".join(notes),
@@ -106,8 +131,15 @@ def plot(name: str, series: Series) -> Plot:
         y=y,
         x_ticks=[(x(tick), f"{tick:,.0f}") for tick in x.ticks(x_step)],
         y_ticks=[(y(v), f"{v if abs(v) > step / 2 else 0:.6g}") for v in y_values],
-        lines=[[(x(s), y(v)) for s, v in thinned(line, share)] for line in series.stretches],
-        not_finite=sorted({x(step) for step in series.not_finite}),
+    )
+
+
+def _drawn(frame: Plot, lines: list[list[Point]], not_finite: list[float]) -> Plot:
+    x, y = frame.x, frame.y
+    return attrs.evolve(
+        frame,
+        lines=[[(x(step), y(value)) for step, value in line] for line in lines],
+        not_finite=sorted({x(step) for step in not_finite}),
     )
 
 

@@ -29,6 +29,7 @@ class Series:
         self._not_finite = Sample(_MOST_SAMPLED)
         self._step = 0.0
         self._held = 0
+        self._ends_finite = True
 
     @property
     def not_finite(self) -> list[float]:
@@ -40,9 +41,15 @@ class Series:
         """An even sample of its values, sorted. The stretches of a long run keep only extremes."""
         return sorted(value for _, value in self._sample.points)
 
+    @property
+    def final(self) -> float | None:
+        """Its very last value; None if that was NaN or infinite."""
+        return self.last if self._ends_finite else None
+
     def add(self, step: float | None, value: float) -> None:
         self._step = step = self._step + 1 if step is None else step
-        if not math.isfinite(value):
+        self._ends_finite = math.isfinite(value)
+        if not self._ends_finite:
             self._not_finite.add((step, value))
             return
         if not self.stretches or step < self.stretches[-1][-1][0]:
@@ -52,12 +59,12 @@ class Series:
         self.last = value
         self._held += 1
         if self._held > _MOST_POINTS or len(self.stretches) > _MOST_STRETCHES:
-            self._thin()
+            self.thin(_MOST_POINTS // 4)
 
-    def _thin(self) -> None:
+    def thin(self, most: int) -> None:
         if len(self.stretches) > _MOST_STRETCHES:  # Such as a step that starts again each epoch.
             self.stretches = self.stretches[::2]
-        share = _MOST_POINTS // 4 // len(self.stretches)
+        share = max(most // max(len(self.stretches), 1), 2)
         self.stretches = [thinned(stretch, share) for stretch in self.stretches]
         self._held = sum(map(len, self.stretches))
 

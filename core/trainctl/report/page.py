@@ -62,7 +62,7 @@ class Report:
 
 
 def build_report(run: Tracker, patterns: Sequence[str], warn: Callable[[str], None]) -> Report:
-    digest = LogDigest(patterns, _step_pattern(run))
+    digest = LogDigest(patterns, step_pattern_of(run))
     status = run.status()
     notes = []
     try:
@@ -132,7 +132,7 @@ def _host(failure: Failure) -> str | None:
     return failure.host
 
 
-def _step_pattern(run: Tracker) -> str | None:
+def step_pattern_of(run: Tracker) -> str | None:
     """The recipe's. An old record has none, and in another a masked secret may have spoilt it."""
     with contextlib.suppress(LookupError, TypeError, ValueError):
         pattern: str = (run.record.description or {})["recipe"]["progress"]["pattern"]

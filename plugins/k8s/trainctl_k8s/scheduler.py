@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, ClassVar
 import attrs
 
 from trainctl import (
+    Cleaning,
     Finding,
     Job,
+    Leftover,
     LogReader,
     Machine,
     Observation,
@@ -214,6 +216,12 @@ class KubernetesScheduler(Scheduler):
 
     def find(self, options: Options) -> Iterator[tuple[RunInfo, Ref]]:
         return ((info, attrs.asdict(address)) for info, address in self._present(options))
+
+    def clean(self, options: Options, cleaning: Cleaning) -> Iterator[Leftover]:
+        from trainctl_k8s.mover.cleaning import clean
+
+        present = [self._handle(attrs.asdict(address)) for _, address in self._present(options)]
+        return clean(self.api(options), options.of(KubernetesOptions), present, cleaning)
 
     def find_stored(self, options: Options, prefix: str) -> Iterator[tuple[RunInfo, Ref]]:
         from trainctl_k8s.mover.finding import find_forgotten
