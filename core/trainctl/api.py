@@ -105,6 +105,7 @@ def list_runs(
     state: str | Sequence[str] | None = None,
     mine: bool = False,
     since: str | float | None = None,
+    stored: bool = False,
     backend: str | None = None,
     target: str | None = None,
     options: Mapping[str, Any] | None = None,
@@ -113,10 +114,12 @@ def list_runs(
     """The newest runs first; with a backend or target, those there, whoever started them.
 
     Only those that meet every condition are given. `name` may have a `*`, and `since` is an age,
-    as text or in seconds, or a date.
+    as text or in seconds, or a date. `stored` adds those that only a cluster's storage knows.
     """
     wanted = RunFilter.of(labels, name, state, mine, since)
     place = Place(backend=backend, target=target, options=options)
     catalog = Catalog(place, warn=warn, registry=registry)
-    runs = (seen.run for seen in catalog.select(wanted)) if state else catalog.matching(wanted)
-    return [handle(run, catalog) for run in itertools.islice(runs, limit)]
+    if wanted.states:
+        return [handle(seen.run, catalog) for seen in catalog.select(wanted, limit, stored=stored)]
+    runs = itertools.islice(catalog.matching(wanted, stored=stored), limit)
+    return [handle(run, catalog) for run in runs]

@@ -28,14 +28,15 @@ _GAP = "  "
     "-n", "--limit", type=click.IntRange(min=1), default=20, show_default=True, help="How many."
 )
 @click.option("-a", "--all", "everything", is_flag=True, help="List every run.")
+@click.option("--stored", is_flag=True, help="Also the runs that only a cluster's storage knows.")
 @filter_options
 @place_options
 @json_flag
 def command(
-    limit: int, everything: bool, wanted: RunFilter, catalog: Catalog, as_json: bool
+    limit: int, everything: bool, stored: bool, wanted: RunFilter, catalog: Catalog, as_json: bool
 ) -> None:
     """List runs, newest first."""
-    rows = list(catalog.select(wanted, None if everything else limit + 1))
+    rows = list(catalog.select(wanted, None if everything else limit + 1, stored=stored))
     has_more = not everything and len(rows) > limit
     rows = rows[:limit] if has_more else rows
     if as_json:

@@ -77,27 +77,14 @@ def build_report(run: Tracker, patterns: Sequence[str], warn: Callable[[str], No
 
 
 def report_on(status: Status, digest: LogDigest, notes: Sequence[str] = ()) -> Report:
-    events, printed = digest.events, digest.printed
-    signs = sorted([*printed, *(event.time for event in events)])
-    now = [] if status.done else [time.time()]
-    start = min([status.created, *signs[:1]])
-    end = max([status.ended or start, *signs[-1:], *now])
+    events, (start, end) = digest.events, _extent(status, digest)
+    signs = sorted([*digest.printed, *(event.time for event in events)])
     attempts = Attempts(status.nodes, Observation(state="ended"), events)
     failed_attempts = _failed_attempts(attempts, status)
-    failures = {failed.attempt - 1: failed.failure for failed in failed_attempts}
-    evidence = Evidence(
-        start=start,
-        end=end,
-        events=events,
-        printed=printed,
-        steps=digest.steps(),
-        failures=failures,
-        is_queued=status.state == "pending",
-    )
-    account = account_for(evidence)
-    spans = spans_of(events, [*signs, *now] if status.state == "running" else signs, end)
+    account = account_of(status, digest)
+    spans = spans_of(events, [*signs, end] if status.state == "running" else signs, end)
     spans = with_hangs(spans, _hung_since(account))
-    blamed = {failure.node for failure in failures.values() if failure.node is not None}
+    blamed = {failure.node for failure in account.failures.values() if failure.node is not None}
     series = sorted(digest.metrics.series.items(), key=lambda item: (item[0] != "loss", item[0]))
     margin = 7 * max(map(len, status.roles or ()), default=0)
     page = render_template(
@@ -122,6 +109,30 @@ def report_on(status: Status, digest: LogDigest, notes: Sequence[str] = ()) -> R
         roles=_roles_of_nodes(status, attempts),
     )
     return Report(wording.printable_lines(page), account)
+
+
+def account_of(status: Status, digest: LogDigest) -> Account:
+    """Where the run's time went."""
+    events, (start, end) = digest.events, _extent(status, digest)
+    attempts = Attempts(status.nodes, Observation(state="ended"), events)
+    evidence = Evidence(
+        start=start,
+        end=end,
+        events=events,
+        printed=digest.printed,
+        steps=digest.steps(),
+        failures={each.attempt - 1: each.failure for each in _failed_attempts(attempts, status)},
+        is_queued=status.state == "pending",
+    )
+    return account_for(evidence)
+
+
+def _extent(status: Status, digest: LogDigest) -> tuple[float, float]:
+    """From its submission to its last sign of life, or to now."""
+    signs = [*digest.printed, *(event.time for event in digest.events)]
+    now = [] if status.done else [time.time()]
+    start = min([status.created, *signs])
+    return start, max([status.ended or start, *signs, *now])
 
 
 def _kind(failure: Failure) -> str:
