@@ -18,6 +18,7 @@ from trainctl.model.fields import LocalPath
 from trainctl.model.plan import Plan
 from trainctl.planning.resolve.job import Resolved
 from trainctl.runs.catalog import Catalog
+from trainctl.runs.launch import Client
 from trainctl.runs.tracker import Tracker
 from trainctl.scheduler import Progress
 from trainctl.snapshot import Snapshot
@@ -35,6 +36,7 @@ def rerun(
     resume: bool = False,
     hold: Tracker | None = None,
     debug: bool = False,
+    client: Client | None = None,
 ) -> Tracker:
     """The target is read as it is now, so that a colleague's own login and folders apply."""
     if earlier.info.is_hold:
@@ -71,6 +73,7 @@ def rerun(
             snapshot=snapshot,
             adjust=lambda resolved: stack.enter_context(_reading_from(snapshot, resolved)),
             review=review,
+            client=client,
         )
 
 

@@ -13,7 +13,7 @@ from trainctl.planning.resolve.written import Written
 from trainctl.planning.secrets import texts_in
 from trainctl.planning.staging import Staging
 from trainctl.runs.catalog import Catalog, Place
-from trainctl.runs.launch import launch
+from trainctl.runs.launch import Client, launch
 from trainctl.runs.tracker import Tracker
 from trainctl.scheduler import Progress
 
@@ -30,10 +30,12 @@ def start(
     *,
     hold: Tracker | None = None,
     resumed: Tracker | None = None,
+    after: Tracker | None = None,
     debug: bool = False,
     snapshot: Snapshot | None = None,
     adjust: Callable[[Resolved], Resolved] = lambda resolved: resolved,
     review: Callable[[Plan], None] = lambda plan: None,
+    client: Client | None = None,
 ) -> Tracker:
     """`snapshot` stands for the working tree. `review` sees the Plan before anything is sent."""
     output_dir = _folder_to_resume(resumed, written, catalog) if resumed else None
@@ -51,8 +53,9 @@ def start(
             written = written._replace(
                 target=info.target, backend=None if info.target else info.backend
             )
-        resolved = adjust(resolve_written(written, catalog))
-        plan = name_run(resolved, Staging(snapshot=snapshot), output_dir, debug=debug)
+        resolved = adjust(resolve_written(written.after(after.info) if after else written, catalog))
+        staging, earlier = Staging(snapshot=snapshot), after.record if after else None
+        plan = name_run(resolved, staging, output_dir, debug=debug, after=earlier)
     if resumed and (plan.target, plan.backend) != (resumed.info.target, resumed.info.backend):
         catalog.warn(
             f"run {resumed.info.id} was on {resumed.info.target or resumed.info.backend}; unless "
@@ -60,7 +63,9 @@ def start(
             "from nothing"
         )
     review(plan)
-    return launch(plan, catalog, progress, exclusive=bool(resumed), scheduler=scheduler)
+    return launch(
+        plan, catalog, progress, exclusive=bool(resumed), scheduler=scheduler, client=client
+    )
 
 
 def resolve_written(written: Written, catalog: Catalog) -> Resolved:

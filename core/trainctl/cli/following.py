@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import select
 import signal
+import threading
 from collections.abc import Callable, Iterator
 
 import click
@@ -12,7 +15,9 @@ from trainctl.cli.completion import complete_run
 from trainctl.cli.narrator import Narrator
 from trainctl.cli.output import print_status_json, say, say_result, warn, write_all
 from trainctl.cli.transfers import sending
-from trainctl.errors import TrainctlError
+from trainctl.errors import TrainctlError, UsageError
+from trainctl.runs.launch import Client
+from trainctl.runs.leaving import cancelling_on_exit
 from trainctl.runs.result import status_for
 from trainctl.runs.tracker import Tracker
 from trainctl.scheduler import Progress
@@ -20,6 +25,9 @@ from trainctl.scheduler import Progress
 _INTERRUPTED = 128 + signal.SIGINT
 _FLAGS = (
     click.option("-d", "--detach", is_flag=True, help="Print the run's id and return."),
+    click.option(
+        "--cancel-on-exit", is_flag=True, help="Cancel it if this command is stopped or fails."
+    ),
     click.option(
         "--in", "hold", metavar="HOLD", shell_complete=complete_run, help="Run on those held nodes."
     ),
@@ -41,22 +49,53 @@ def starting_flags(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def submit_and_follow(start: Callable[[Progress], Tracker], detach: bool, as_json: bool) -> None:
-    try:
-        with sending() as progress:
-            run = start(progress)
-    except KeyboardInterrupt:
-        say("`trainctl status` tells whether the job was created")
-        raise
-    if not detach:
-        click.get_current_context().exit(_follow(run, as_json))
+@contextlib.contextmanager
+def attending(detach: bool, cancel_on_exit: bool) -> Iterator[Client]:
+    """This command, as the client of the runs that it starts."""
+    if detach and cancel_on_exit:
+        raise UsageError("with --detach, --cancel-on-exit would cancel at once; leave one out")
+    client = Client(stays=not detach)
+    if not cancel_on_exit:
+        yield client
+        return
+    with cancelling_on_exit(client.runs, say):
+        threading.Thread(target=_hang_up_with_the_reader, daemon=True).start()
+        yield client
+
+
+def _hang_up_with_the_reader() -> None:
+    """Or a closed pipe would be noticed only when the job next prints."""
+    watch = select.poll()
+    for descriptor in (1, 2):
+        watch.register(descriptor, 0)
+    if any(event & (select.POLLERR | select.POLLHUP) for _, event in watch.poll()):
+        os.kill(os.getpid(), signal.SIGHUP)
+
+
+def submit_and_follow(
+    start: Callable[[Progress, Client], Tracker], detach: bool, cancel_on_exit: bool, as_json: bool
+) -> None:
+    with attending(detach, cancel_on_exit) as client:
+        try:
+            with sending() as progress:
+                run = start(progress, client)
+        except KeyboardInterrupt:
+            if client.runs:
+                say("`trainctl status` tells whether the job was created")
+            raise
+        if not detach and not run.record.result:
+            click.get_current_context().exit(_follow(run, as_json, goes_on=not cancel_on_exit))
+    status = run.record.result or status_for(run.info, "pending")
     if as_json:
-        print_status_json(status_for(run.info, "pending"))
-    else:
+        print_status_json(status)
+    elif detach:
         click.echo(run.info.id)
+    if status.done:  # The run that it was to follow did not succeed.
+        say_result(status)
+        click.get_current_context().exit(status.exit_code or 0)
 
 
-def _follow(run: Tracker, as_json: bool) -> int:
+def _follow(run: Tracker, as_json: bool, *, goes_on: bool) -> int:
     info = run.info
     narrator = Narrator.on(2 if as_json else 1, info)
     interrupts: list[int] = []
@@ -67,7 +106,7 @@ def _follow(run: Tracker, as_json: bool) -> int:
             say(f"run {info.id} ({info.name}): {nodes} {place}")
             narrator.watch(run.updates(following=True))
     except KeyboardInterrupt:
-        say(f"\n{_how_to_return(run)}")
+        say(f"\n{_how_to_return(run)}" if goes_on else "")
         if as_json:
             print_status_json(narrator.status or status_for(info, "pending"))
         return _INTERRUPTED
@@ -76,7 +115,8 @@ def _follow(run: Tracker, as_json: bool) -> int:
             with interrupt_cancels(run, interrupts):
                 run.wait()
         if not run.record.result:
-            say(_how_to_return(run))
+            if goes_on:
+                say(_how_to_return(run))
             raise
         if not isinstance(error, BrokenPipeError):
             warn(f"the end of the output is missing: {error}")
@@ -100,23 +140,29 @@ def _how_to_return(run: Tracker) -> str:
     )
 
 
+def interrupt_cancels(
+    run: Tracker, interrupts: list[int]
+) -> contextlib.AbstractContextManager[None]:
+    """Only where the scheduler asks for it."""
+    if not run.scheduler.stops_on_interrupt:
+        return contextlib.nullcontext()
+    return interrupt_calls(lambda force: run.cancel(force=force), interrupts)
+
+
 @contextlib.contextmanager
-def interrupt_cancels(run: Tracker, interrupts: list[int]) -> Iterator[None]:
-    """Where the scheduler asks for it: Ctrl-C cancels, a second forces, and a third leaves."""
+def interrupt_calls(stop: Callable[[bool], None], interrupts: list[int]) -> Iterator[None]:
+    """Ctrl-C cancels, a second forces, and a third leaves."""
 
     def cancel(number: int, frame: object) -> None:
         interrupts.append(number)
         if len(interrupts) > 2:
             raise KeyboardInterrupt
         # Here and now, as the follower may be stuck behind a pager.
-        run.cancel(force=len(interrupts) == 2)
+        stop(len(interrupts) == 2)
         text = "stopping; Ctrl-C again kills at once" if len(interrupts) == 1 else "killing"
         with contextlib.suppress(OSError):
             write_all(2, f"\n{text}\n".encode())
 
-    if not run.scheduler.stops_on_interrupt:
-        yield
-        return
     before = signal.signal(signal.SIGINT, cancel)
     try:
         yield

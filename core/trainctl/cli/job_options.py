@@ -53,18 +53,18 @@ class JobFlags(NamedTuple):
     args: tuple[str, ...]
 
     def written(self, *, needs_recipe: bool = True) -> Written:
-        from trainctl.planning.resolve.written import Written
+        from trainctl.planning.resolve.written import COMMAND_LINE, Written
 
         args = self.args
         if self.recipe or find_recipe(Path.cwd()):
             recipe = load_recipe(self.recipe)
         elif args or "run" in self.set:
             keys = {} if "run" in self.set else {"run": args}
-            recipe, args = Recipe(keys, origin="command line"), () if keys else args
+            recipe, args = Recipe(keys, origin=COMMAND_LINE), () if keys else args
         elif needs_recipe:
             recipe = load_recipe()
         else:
-            recipe = Recipe({"run": ["true"], "code": "none"}, origin="command line")
+            recipe = Recipe({"run": ["true"], "code": "none"}, origin=COMMAND_LINE)
         return Written(recipe, self.backend, self.target, self.options, self.set, args)
 
     def plan(

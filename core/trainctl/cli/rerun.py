@@ -7,6 +7,7 @@ from trainctl.cli.following import starting_flags, submit_and_follow
 from trainctl.cli.job_options import JobCommand, pairs, set_flag, words_after_dashes
 from trainctl.cli.run_options import run_argument
 from trainctl.runs.catalog import Catalog
+from trainctl.runs.launch import Client
 from trainctl.runs.tracker import Tracker
 from trainctl.scheduler import Progress
 
@@ -22,6 +23,7 @@ def command(
     resume: bool,
     overrides: tuple[str, ...],
     detach: bool,
+    cancel_on_exit: bool,
     hold: str | None,
     debug: bool,
     as_json: bool,
@@ -34,9 +36,17 @@ def command(
     held = None if hold is None else catalog.find(hold, hold=True)
     args, keys = words_after_dashes(), pairs("--set", overrides)
 
-    def submit(progress: Progress) -> Tracker:
+    def submit(progress: Progress, client: Client) -> Tracker:
         return rerun(
-            earlier, catalog, progress, args=args, set=keys, resume=resume, hold=held, debug=debug
+            earlier,
+            catalog,
+            progress,
+            args=args,
+            set=keys,
+            resume=resume,
+            hold=held,
+            debug=debug,
+            client=client,
         )
 
-    submit_and_follow(submit, detach, as_json)
+    submit_and_follow(submit, detach, cancel_on_exit, as_json)

@@ -89,8 +89,15 @@ class LocalScheduler(Scheduler):
                 "agent": agent,
                 "id": plan.run_id,
                 "history": RunFolder(plan.output_dir, plan.run_id).history,
+                "marks_success": True,
             },
-            data={"nodes": nodes, "requeues": plan.job.requeues, "elastic": plan.job.elastic},
+            data={
+                "nodes": nodes,
+                "requeues": plan.job.requeues,
+                "elastic": plan.job.elastic,
+                "after": plan.after and (plan.after.info.id, plan.after.ref["folder"]),
+                "turn": plan.turn and (plan.turn.ahead, plan.turn.limit),
+            },
         )
 
     def submit(
@@ -103,6 +110,9 @@ class LocalScheduler(Scheduler):
             folder.mkdir(mode=0o700, parents=True)
             (folder / "plan.json").write_text(plan.to_json())
             (folder / "cancel").write_text("\n" * 32)  # so that a full disk has room for the word
+            if plan.after or plan.turn:
+                after = plan.after and f"run {plan.after.info.id}"
+                (folder / "waiting").write_text(f"waiting for {after or 'its turn in the sweep'}")
             # The run lives for as long as this pipe has a reader, whatever becomes of process ids.
             os.mkfifo(folder / "alive", 0o600)
             with (
@@ -127,17 +137,29 @@ class LocalScheduler(Scheduler):
             events = [*read_events(SpoolFolder(ref["history"])), *events]
         seen = Observation(state="running", events=events, requeues=requeues, job_id=ref["id"])
         if alive:
-            return seen
+            reason = _read(folder / "waiting")
+            return attrs.evolve(seen, state="pending", reason=reason) if reason else seen
         spoke = any(e["type"] == "verdict" and e["requeues"] >= requeues for e in events)
-        cancelled = "cancelled" in _read(folder / "cancel")
+        why_cancelled = _read(folder / "unmet")
+        cancelled = bool(why_cancelled) or "cancelled" in _read(folder / "cancel")
         return attrs.evolve(
             seen,
             state="ended",
             cancelled=cancelled,
+            why_cancelled=why_cancelled,
             failure=None if spoke or removed else _silent_end(ref, requeues, bool(events)),
             forgotten=removed and not cancelled,
             needs_tending=(folder / "secrets.json").exists(),
         )
+
+    def can_wait(self, plan: Plan) -> bool:
+        """A run in a hold, or of an older trainctl, leaves no mark that a supervisor can read."""
+        return not plan.after or "marks_success" in plan.after.ref
+
+    def cluster_of(self, ref: Ref) -> str | None:
+        return (
+            self.name if sys.platform == "darwin" else str(ref["host"])
+        )  # A Mac changes its name.
 
     def await_end(self, ref: Ref, seconds: float) -> bool:
         """Linux tells a pipe's writer when its last reader has gone."""

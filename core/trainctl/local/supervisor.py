@@ -6,6 +6,7 @@ It is run as a script with the standard library alone, so it starts at once and 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import marshal
 import os
 import resource
@@ -17,6 +18,7 @@ import time
 _FORCE_PATIENCE = 15.0
 _ORPHAN_PATIENCE = 5.0
 _WAKE_EVERY = 2
+_LOOK_EVERY = 0.3
 _PR_SET_CHILD_SUBREAPER = 36
 _LOST = "node_lost"
 """The outcome that is requeued. `preempted` is not: here TERM comes from a person or a shutdown."""
@@ -153,14 +155,54 @@ def _kill_orphans() -> None:
         time.sleep(0.01)
 
 
+def _is_alive(folder: str) -> bool:
+    try:
+        os.close(os.open(f"{folder}/alive", os.O_WRONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
+
+
+def _has_succeeded(folder: str) -> bool:
+    """Node 0's own word is still there if that run's supervisor was killed."""
+    return any("succeeded" in _read(f"{folder}/{name}") for name in ("ended", "outcome-0"))
+
+
+def await_start(
+    folder: str, after: tuple[str, str] | None, turn: tuple[tuple[str, ...], int] | None
+) -> bool:
+    """Wait for a run, by its id and folder, and for fewer than so many of those runs to be left.
+
+    Gives whether this one may start.
+    """
+    ahead, limit = turn or ((), 1)
+    others = [f"{os.path.dirname(folder)}/{run_id}" for run_id in reversed(ahead)]
+    while "cancelled" not in _read(f"{folder}/cancel") and os.path.exists(f"{folder}/waiting"):
+        if after and not _is_alive(after[1]):
+            if not _has_succeeded(after[1]):
+                _append(f"{folder}/unmet", f"run {after[0]} did not succeed")
+                return False
+            after = None
+            with open(f"{folder}/waiting", "w") as file:
+                file.write("waiting for its turn in the sweep")
+        if not after and len(list(itertools.islice(filter(_is_alive, others), limit))) < limit:
+            os.unlink(f"{folder}/waiting")
+            return "cancelled" not in _read(f"{folder}/cancel")
+        time.sleep(_LOOK_EVERY * (1 + len(ahead) / 50))  # A long sweep must not keep a core busy.
+    return False
+
+
 def supervise(
     folder: str,
     nodes: list[tuple[list[str], dict[str, str]]],
     allowed: int,
     elastic: bool,
     submitter: int,
-) -> None:
-    """`nodes` has each agent's command and variables. The `submitter` waits on that pipe."""
+) -> bool:
+    """Gives whether the run succeeded.
+
+    `nodes` has each agent's command and variables. The `submitter` waits on that pipe.
+    """
     interrupted = False
 
     def interrupt(number: int, _: object) -> None:
@@ -186,7 +228,8 @@ def supervise(
             _kill_orphans()
         cancelled = "cancelled" in _read(f"{folder}/cancel")
         if interrupted or cancelled or agents.outcomes != {_LOST}:
-            return
+            return "succeeded" in agents.outcomes
+    return False
 
 
 def main(folder: str, alive: int) -> None:
@@ -202,8 +245,15 @@ def main(folder: str, alive: int) -> None:
         file.write(secrets)
     if os.fork():  # The submitter is left with no child to wait for.
         os._exit(0)
+    has_succeeded = False
     try:
-        supervise(
+        if spec["after"] or spec["turn"]:
+            signal.signal(signal.SIGTERM, lambda *_: _append(f"{folder}/cancel", "cancelled\n"))
+            _never_stay_frozen()
+            os.dup2(0, submitter, inheritable=False)  # which lets the submitter go
+            if not await_start(folder, spec["after"], spec["turn"]):
+                return
+        has_succeeded = supervise(
             folder,
             [(node["command"], node["env"]) for node in spec["nodes"]],
             spec["requeues"],
@@ -211,7 +261,7 @@ def main(folder: str, alive: int) -> None:
             submitter,
         )
     finally:
-        _append(f"{folder}/ended", "")
+        _append(f"{folder}/ended", "succeeded" * has_succeeded)
         for name in ("secrets.json", "alive"):
             with contextlib.suppress(OSError):
                 os.unlink(f"{folder}/{name}")

@@ -126,6 +126,24 @@ class Submitted(TypedDict):
 
 
 @attrs.frozen(kw_only=True)
+class After:
+    """The run that must succeed before another starts."""
+
+    info: RunInfo
+    ref: Mapping[str, Any]
+
+
+@attrs.frozen(kw_only=True)
+class Turn:
+    """A run's place in a sweep, of which at most `limit` runs go at a time."""
+
+    sweep: str
+    ahead: tuple[str, ...]
+    """The ids of the runs before it."""
+    limit: int
+
+
+@attrs.frozen(kw_only=True)
 class Plan(Context):
     """Everything about a run, before anything is sent. It holds no secret's value."""
 
@@ -148,6 +166,8 @@ class Plan(Context):
     _submitted: Submitted
     roles: tuple[RolePlan, ...] = ()
     """Empty for a job without any. `services` are those of all, and `wrappers` the main one's."""
+    reviewers: tuple[str, ...] = ()
+    """The plugins that are asked again when it is sent: to review it, or to hear of it."""
     checks: tuple[Step, ...] = ()
     pair_test: Step | None = None
     avoid_nodes: tuple[str, ...] = ()
@@ -159,6 +179,9 @@ class Plan(Context):
     hold: str | None = None
     idle: float | None = None
     """Only a hold has it: for how long the nodes are kept while nothing runs."""
+    after: After | None = None
+    turn: Turn | None = None
+    """A scheduler is given this and `after` only if it `can_wait` for them."""
 
     @property
     def blobs(self) -> tuple[Blob, ...]:
@@ -183,6 +206,7 @@ class Plan(Context):
             command=tuple(submitted["command"]),
             commit=self.code.commit if self.code else None,
             dirty=self.code.dirty if self.code else None,
+            accelerators=self.machine.accelerators.count if self.machine.accelerators else 0,
             spares=self.job.spares,
             hold=self.hold,
             roles={role.name: role.nodes for role in self.roles if not self.idle} or None,

@@ -9,21 +9,24 @@ import attrs
 
 from trainctl.model.machine import LOCAL
 from trainctl.model.plan import Plan
+from trainctl.planning.staging import Staging
 from trainctl.runs.records import RecordError, Records
 from trainctl.scheduler import Scheduler
 
 _DAY = 24 * 3600
 
 
-def with_hosts_to_avoid(plan: Plan, scheduler: Scheduler) -> Plan:
+def with_hosts_to_avoid(plan: Plan, scheduler: Scheduler, staging: Staging) -> Plan:
     if plan.family == LOCAL:
         return plan
     if (given := plan.options["avoid_nodes"]) is not None:
         return attrs.evolve(plan, avoid_nodes=tuple(given))
-    if plan.offline or not (hosts := _lately_blamed(plan)):
+    if plan.offline:
+        return plan
+    if not (hosts := staging.once((plan.target, plan.backend), lambda: _lately_blamed(plan))):
         return plan
     avoiding, names = attrs.evolve(plan, avoid_nodes=hosts), ", ".join(hosts)
-    if scheduler.can_avoid(avoiding):
+    if staging.once((hosts, id(plan.site)), lambda: scheduler.can_avoid(avoiding)):
         note = f"keeping off {names}, which your runs blamed in the last day; to use such hosts"
         plan, note = avoiding, f"{note}, pass -o 'avoid_nodes=[]'"
     else:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import getpass
-import os
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from trainctl.config.convert import to_data
+from trainctl.home import login_name
 from trainctl.model.items import Label
 from trainctl.model.job import Expand
 from trainctl.model.plan import Submitted
@@ -33,7 +32,7 @@ def describe(resolved: Resolved, labels: Sequence[Label]) -> Submitted:
 
     words = [word.expand if isinstance(word, Expand) else word for word in resolved.command]
     return Submitted(
-        owner=_owner(),
+        owner=login_name(),
         version=own_version(resolved.registry),
         labels=masked({label.name: label.value for label in labels}),
         command=masked(words),
@@ -47,13 +46,6 @@ def describe(resolved: Resolved, labels: Sequence[Label]) -> Submitted:
 def _masked_and_marked(written: dict[str, Any], secrets: Sequence[str]) -> dict[str, Any]:
     masked = _masked(written, secrets)
     return {**masked, "masked": masked != written}
-
-
-def _owner() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # A container's user may have no name.
-        return str(os.getuid())
 
 
 def _masked(data: Any, secrets: Sequence[str]) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -16,10 +16,11 @@ from trainctl.errors import UsageError
 from trainctl.model.items import EnvVar, Label, Mount, Piece
 from trainctl.model.job import PLUGIN_LAUNCHERS, Job
 from trainctl.model.machine import LOCAL, Machine
-from trainctl.model.plan import Context, Plan
+from trainctl.model.plan import After, Context, Plan
 from trainctl.planning.avoiding import with_hosts_to_avoid
 from trainctl.planning.description import describe
 from trainctl.planning.hooks import asking
+from trainctl.planning.hooks.review import reviewers_among
 from trainctl.planning.hooks.roles import plan_roles, problems_of_roles
 from trainctl.planning.hooks.selection import select_plugins
 from trainctl.planning.hooks.steps import Work, collect_work
@@ -27,9 +28,14 @@ from trainctl.planning.resolve import storage
 from trainctl.planning.resolve.command import worker_command
 from trainctl.planning.resolve.job import Resolved, resolve
 from trainctl.planning.resolve.place import at_site
+from trainctl.planning.resolve.written import Written
 from trainctl.planning.secrets import placeholder_warnings, refuse_leaks
 from trainctl.planning.staging import Staging
 from trainctl.registry import Registry
+
+if TYPE_CHECKING:
+    from trainctl.actions.run import Run
+    from trainctl.runs.records import Record
 
 
 def plan(
@@ -41,6 +47,7 @@ def plan(
     set: Mapping[str, Any] | None = None,
     args: Sequence[Any] = (),
     output_dir: str | os.PathLike[str] | None = None,
+    after: Run | None = None,
     offline: bool = False,
     debug: bool = False,
     registry: Registry | None = None,
@@ -50,10 +57,13 @@ def plan(
     `set` and `options` map dotted keys to values, and win over the recipe. `args` are added to
     the command. `output_dir` is an earlier run's, to resume from. An `offline` plan contacts
     nothing and may hold placeholders, so it is for reading and not for submitting. With `debug`,
-    workers wait at `breakpoint()`.
+    workers wait at `breakpoint()`. With `after`, the run starts once that one has succeeded.
     """
     if not isinstance(recipe, Recipe):
         raise UsageError("plan takes a Recipe, from `load_recipe(PATH)` or `Recipe(KEYS)`")
+    earlier = after._tracker.record if after else None
+    if earlier:
+        set = Written(recipe, set=set or {}).after(earlier.info).set
     resolved = resolve(
         recipe,
         registry or Registry(),
@@ -63,7 +73,7 @@ def plan(
         set=set,
         args=args,
     )
-    return name_run(resolved, Staging(offline=offline), output_dir, debug=debug)
+    return name_run(resolved, Staging(offline=offline), output_dir, debug=debug, after=earlier)
 
 
 def name_run(
@@ -72,6 +82,7 @@ def name_run(
     output_dir: str | os.PathLike[str] | None = None,
     *,
     debug: bool = False,
+    after: Record | None = None,
     get_id: Callable[[], str] = new_run_id,
 ) -> Plan:
     """The Plan of one run. Hooks see its id, so they are asked anew for every run."""
@@ -116,6 +127,7 @@ def name_run(
         **attrs.asdict(attrs.evolve(ctx, mounts=mounts), recurse=False),
         created=time.time(),
         plugins=tuple(plugin.name for plugin in plugins),
+        reviewers=reviewers_among(plugins),
         steps=work.steps,
         services=work.services,
         wrappers=work.wrappers,
@@ -134,9 +146,10 @@ def name_run(
         submitted=describe(resolved, labels),
         offline=offline,
         debug=debug,
+        after=After(info=after.info, ref=after.ref) if after else None,
     )
     refuse_leaks(result)
-    return with_hosts_to_avoid(result, place.scheduler)
+    return with_hosts_to_avoid(result, place.scheduler, staging)
 
 
 def _context(

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import attrs
 
@@ -35,6 +36,7 @@ class Staging:
         self._nodes = nodes
         self._sites: list[tuple[object, Site]] = []
         self._snapshots: list[tuple[object, tuple[Snapshot | None, list[str]]]] = []
+        self._answers: list[tuple[object, Any]] = []
 
     def site(self, job: Job, place: Place) -> Site:
         job = attrs.evolve(job, nodes=self._nodes or job.nodes)
@@ -54,11 +56,18 @@ class Staging:
             return self._snapshot, []
         job, node = settled.job, settled.keys["code"]
         unsent = [*unsent, *(secret.file for secret in job.secrets)]
+        # Runs that differ only in output folders which are not here get one snapshot.
+        here = [path for path in unsent if path and os.path.lexists(path)]
         return _once(
             self._snapshots,
-            (job.code, node.folder, job.persist, job.secrets, unsent),
+            (job.code, node.folder, job.persist, job.secrets, here),
             lambda: snapshot_code(job, node, state_home(), unsent, offline=self.offline),
         )
+
+    def once(self, question: object, ask: Callable[[], T]) -> T:
+        """Any other answer that is slow to get, and holds for all the runs."""
+        answer: T = _once(self._answers, question, ask)
+        return answer
 
     @functools.cached_property
     def agent(self) -> Blob:

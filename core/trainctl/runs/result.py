@@ -117,6 +117,8 @@ def status_and_attempts(
         ended = info.created
     failure = failure and _with_role(_with_host(failure, attempts, seen), info, attempts)
     status = attrs.evolve(status, state=state, exit_code=exit_code, failure=failure, ended=ended)
+    if state == "cancelled":
+        status = attrs.evolve(status, reason=seen.why_cancelled)
     return attrs.evolve(
         status, blamed=attempts.blamed([*(status.failures or ()), failure])
     ), attempts

@@ -24,6 +24,7 @@ class Token(enum.Enum):
     NO_MODULES = "no-modules"
     NO_PYTHON = "no-python"
     TOO_MANY_REQUEUES = "too-many-requeues"
+    EARLIER_RUN_FAILED = "earlier-run-failed"
 
 
 class Told(NamedTuple):

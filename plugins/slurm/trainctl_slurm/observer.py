@@ -8,8 +8,9 @@ from shlex import quote
 import attrs
 
 from trainctl import Event, Failure, Observation, TrainctlError
-from trainctl_slurm.batch_log import PRINT_FACTS, BatchLog
+from trainctl_slurm.batch_log import PRINT_FACTS, BatchLog, Token
 from trainctl_slurm.causes import cause_of_end, failed_node, unseen_workdir
+from trainctl_slurm.dependencies import Earlier, outcome_files
 from trainctl_slurm.job import JobState, SlurmJob
 from trainctl_slurm.spool import EventReader, artifacts_of, spool_of
 
@@ -25,6 +26,7 @@ class _Markers:
     """The job's own folder if it can be read, or else the shared one, if that can."""
     log_size: str
     cancelled: bool
+    cancelled_by: str | None
     final_requeues: int | None
     """Set once the script has ended the job for good."""
     last_state: JobState | None
@@ -36,8 +38,9 @@ class _Markers:
 class Observer:
     """A reader of one job. It changes nothing, and remembers what it need not ask again."""
 
-    def __init__(self, job: SlurmJob) -> None:
+    def __init__(self, job: SlurmJob, earlier: Earlier | None = None) -> None:
         self._job = job
+        self._earlier = earlier
         self._own_events = EventReader(spool_of(job))
         self._stored_events = EventReader(artifacts_of(job))
         self._markers: _Markers | None = None
@@ -66,6 +69,8 @@ class Observer:
         if state.name != "SUSPENDED" and requeues in map(_requeues, events):
             return seen
         reason = {"RUNNING": "starting", "PENDING": state.reason or "queued"}.get(state.name)
+        if self._earlier and reason == "Dependency" and not self._has_earlier_succeeded():
+            reason = f"waiting for run {self._earlier['run']}"
         reason = f"{reason or state.name.lower()} (Slurm job {self._job.id})"
         return attrs.evolve(seen, state="pending", reason=reason)
 
@@ -92,6 +97,7 @@ class Observer:
             folder=None if reply.code else folder,
             log_size=size,
             cancelled=bool(cancelled),
+            cancelled_by=cancelled.partition(" ")[2] or None,
             final_requeues=int(ended) if ended.isdecimal() else None,
             last_state=JobState(state, int(requeues)) if requeues.isdecimal() else None,
             has_outcome=bool(outcome),
@@ -148,6 +154,8 @@ class Observer:
         # The agents count further than Slurm where it repeats their step.
         latest = max([requeues, *map(_requeues, events)])
         newest = [event for event in events if _requeues(event) == latest]
+        if why_cancelled := self._why_it_never_started(state, markers, log):
+            state = JobState("CANCELLED")
         if log is None and not newest and state.name in ("FORGOTTEN", "FAILED", "COMPLETED"):
             message = f"the job's result is in {job.folder}, which {job.host.name} cannot read"
             evidence = f"Slurm's state: {state.name}"
@@ -163,6 +171,9 @@ class Observer:
             requeues=requeues,
             # Where memory is polled rather than capped, Slurm cancels the job that uses too much.
             cancelled=markers.cancelled or (state.name == "CANCELLED" and failure is None),
+            cancelled_by=markers.cancelled_by
+            or job.canceller(state, markers.cancelled or bool(why_cancelled)),
+            why_cancelled=why_cancelled,
             failure=failure,
             requeue_causes=self._explain_requeues(markers, requeues),
             job_id=job.id,
@@ -170,6 +181,26 @@ class Observer:
             forgotten=state.name == "FORGOTTEN" and failure is None,
             needs_tending=markers.has_secrets,
         )
+
+    def _why_it_never_started(
+        self, state: JobState, markers: _Markers, log: BatchLog | None
+    ) -> str:
+        """Slurm cancels it in the queue, which leaves no trace once it has forgotten the job."""
+        if not self._earlier or log is None:
+            return ""
+        was_dropped = state.name in ("CANCELLED", "FORGOTTEN") and not log.text
+        if log.told(Token.EARLIER_RUN_FAILED) or (
+            was_dropped
+            and not markers.cancelled
+            and not self._has_earlier_succeeded()
+            and SlurmJob(self._job.host, self._earlier).state().ended
+        ):
+            return f"run {self._earlier['run']} did not succeed"
+        return ""
+
+    def _has_earlier_succeeded(self) -> bool:
+        assert self._earlier
+        return "succeeded" in self._job.host.run(f"cat {outcome_files(self._earlier)}").text
 
     def _final_state(self, state: JobState, markers: _Markers, log: BatchLog) -> JobState:
         """Slurm's word, or the job's files where it has none yet, or none any more."""

@@ -7,8 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from trainctl import (
+    Cleaning,
     Finding,
     Job,
+    Leftover,
     LogReader,
     Machine,
     Observation,
@@ -21,6 +23,7 @@ from trainctl import (
     Scheduler,
     Site,
     Streams,
+    TrainctlError,
 )
 from trainctl_slurm.options import SlurmOptions
 
@@ -71,8 +74,13 @@ class SlurmScheduler(Scheduler):
         from trainctl_slurm.observer import Observer
 
         if (key := (ref["ssh"], ref["folder"])) not in self._observers:
-            self._observers[key] = Observer(self._job(ref))
+            self._observers[key] = Observer(self._job(ref), ref.get("after"))
         return self._observers[key].observe()
+
+    def observe_many(self, refs: Sequence[Ref]) -> Sequence[Observation | TrainctlError | None]:
+        from trainctl_slurm.survey import survey
+
+        return survey(refs, self._host)
 
     def tend(self, ref: Ref) -> None:
         job = self._job(ref)
@@ -111,15 +119,29 @@ class SlurmScheduler(Scheduler):
 
         return not rehearse(self._host(plan.options), plan, self.render(plan)).code
 
-    def find(self, options: Options) -> Iterable[tuple[RunInfo, Ref]]:
-        from trainctl_slurm.finding import own_jobs
+    def can_wait(self, plan: Plan) -> bool:
+        from trainctl_slurm.dependencies import can_wait
 
-        return own_jobs(self._host(options), options.of(SlurmOptions))
+        return can_wait(plan)
+
+    def cluster_of(self, ref: Ref) -> str | None:
+        host = (ref["ssh"] or "this machine").rpartition("@")[2]
+        return f"{ref['cluster']} at {host}" if ref.get("cluster") else host
+
+    def find(self, options: Options) -> Iterable[tuple[RunInfo, Ref]]:
+        from trainctl_slurm.finding import team_jobs
+
+        return team_jobs(self._host(options), options.of(SlurmOptions))
 
     def find_stored(self, options: Options, prefix: str) -> Iterable[tuple[RunInfo, Ref]]:
         from trainctl_slurm.finding import shared_runs
 
         return shared_runs(self._host(options), options.of(SlurmOptions), prefix)
+
+    def clean(self, options: Options, cleaning: Cleaning) -> Iterable[Leftover]:
+        from trainctl_slurm.cleaning import clean
+
+        return clean(self._host(options), options.of(SlurmOptions), cleaning)
 
     def _job(self, ref: Ref) -> SlurmJob:
         from trainctl_slurm.job import SlurmJob

@@ -10,6 +10,7 @@ from trainctl import AGENT_PYTHON_FLAGS, Plan, Request, RunFolder, UsageError, r
 from trainctl_slurm.allocation import allocation_of
 from trainctl_slurm.cluster import Cluster
 from trainctl_slurm.containers import container_of
+from trainctl_slurm.dependencies import earlier_of, outcome_files, waiting_flags
 from trainctl_slurm.login import PIN_TOOLS
 from trainctl_slurm.options import SlurmOptions, SlurmPiece, given, omitted
 from trainctl_slurm.shared_record import share
@@ -51,7 +52,9 @@ def render(plan: Plan) -> Request:
     work = f"{options.node_workdir}/{plan.run_id}" if options.node_workdir else f"{folder}/work"
     excluded = ",".join(filter(None, (options.exclude, *plan.avoid_nodes)))
     slices = _slices(plan, options.segment)
+    earlier = earlier_of(plan)
     values = {
+        "earlier_outcomes": earlier and outcome_files(earlier),
         "excluded": given(raw, "--exclude") or excluded,
         "slices": slices,
         "folder": folder,
@@ -87,6 +90,7 @@ def render(plan: Plan) -> Request:
         "output": f"{folder}/slurm.log",
         "signal": f"B:USR2@{allocation.warning_seconds}",
         "requeue" if job.requeues else "no-requeue": True,
+        **waiting_flags(plan),
     }
     body = render_template(__package__, "batch.sh.j2", **values)
     return Request(
@@ -98,6 +102,7 @@ def render(plan: Plan) -> Request:
             "folder": folder,
             "artifacts": RunFolder(container.output_on_node or plan.output_dir, plan.run_id).root,
             "moved": {m.location: m.path for m in plan.mounts if m.location != m.path},
+            "after": earlier,
         },
         data=render_template(__package__, "exec.sh.j2", **values),
         warnings=tuple(warnings),

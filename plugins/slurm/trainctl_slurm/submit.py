@@ -29,7 +29,7 @@ def submit(
     host: LoginHost, plan: Plan, request: Request, secrets: Mapping[str, str], progress: Progress
 ) -> Ref:
     job, folder = SlurmJob(host, request.ref), request.ref["folder"]
-    whereabouts = {name: request.ref[name] for name in ("artifacts", "cluster")}
+    whereabouts = {name: request.ref[name] for name in ("artifacts", "cluster", "after")}
     files = {
         "job.sh": request.text,
         "exec.sh": request.data,

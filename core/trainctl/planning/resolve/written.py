@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 
 from trainctl.config.nodes import Node, from_python
 from trainctl.config.recipe import Recipe
+from trainctl.model.status import RunInfo
 from trainctl.snapshot.git import redact_url
 
+COMMAND_LINE = "command line"
+"""The origin of a recipe that is made of the words after `--`."""
 _STYLES: dict[str, Any] = {"p": "plain", "q": "quoted", "f": "flag"}
 
 
@@ -32,6 +35,11 @@ class Written(NamedTuple):
             options={**earlier.options, **self.options},
             set={**earlier.set, **self.set},
         )
+
+    def after(self, earlier: RunInfo) -> Written:
+        """With that run's folder as a flag, so that `rerun` and `update` keep it."""
+        folder = Node(earlier.output_dir, "--after", Path.cwd(), "quoted")
+        return self._replace(set={**self.set, "env.TRAINCTL_AFTER_OUTPUT_DIR": folder})
 
     def to_json(self) -> dict[str, Any]:
         """Without the recipe's entries for other places. A text begins with its style's letter."""

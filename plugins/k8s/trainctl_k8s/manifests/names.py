@@ -59,8 +59,10 @@ def namespace_of(plan: Plan) -> str | None:
 
 
 def run_labels(plan: Plan) -> dict[str, str]:
+    # A swept value may be any text. The run's annotation has it, so the objects can do without.
+    kept = (each for each in plan.labels if each.origin != "--sweep" or _fits(each.value))
     return {
-        **checked_labels({label.name: label.value for label in plan.labels}),
+        **checked_labels({label.name: label.value for label in kept}),
         "app.kubernetes.io/managed-by": "trainctl",
         RUN_LABEL: plan.run_id,
     }
@@ -71,10 +73,14 @@ def metadata(plan: Plan, suffix: str = "") -> Json:
     return pruned({"name": name, "namespace": namespace_of(plan), "labels": run_labels(plan)})
 
 
+def _fits(value: str) -> bool:
+    return bool(re.fullmatch(f"({_LABEL_WORD})?", value, re.ASCII))
+
+
 def checked_labels(labels: Mapping[str, str]) -> dict[str, str]:
     for key, value in labels.items():
         good_key = re.fullmatch(f"({_LABEL_PREFIX})?{_LABEL_WORD}", key, re.ASCII)
-        if not (good_key and re.fullmatch(f"({_LABEL_WORD})?", value, re.ASCII)):
+        if not (good_key and _fits(value)):
             raise UsageError(
                 f"Kubernetes cannot take the label {key}={value!r}: a name or value is up to 63 "
                 "letters, digits, dots, - and _, with a letter or digit at each end. "
