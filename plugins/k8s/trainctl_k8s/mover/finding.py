@@ -46,7 +46,8 @@ def _in_index(
     if not options.workdir_claim:
         _say_unsearched("that needs the option workdir_claim, set when they ran")
         return []
-    if not (template := claim_reader(options, others)):
+    newest_first = sorted(others, key=lambda run: -run[0].created)
+    if not (template := claim_reader(options, (address.mover for _, address in newest_first))):
         _say_unsearched(
             f"reading the claim {options.workdir_claim} needs an image with Python, "
             "so add -o mover_image=IMAGE, or set that option in the target"
@@ -74,14 +75,12 @@ def in_events(api: Api) -> list[Found]:
     return list({info.id: (info, address) for info, address in runs}.values())
 
 
-def claim_reader(options: KubernetesOptions, others: list[Found]) -> Json | None:
-    """A mover of the claim. Without `mover_image`, that of the newest run known to use it."""
+def claim_reader(options: KubernetesOptions, movers: Iterable[Json | None]) -> Json | None:
+    """A mover of the claim. Without `mover_image`, the first of those given that sees it."""
     if options.mover_image:
         return claim_mover_template(options)
-    for _, address in sorted(others, key=lambda run: -run[0].created):
-        if address.mover and claim_at(address.mover, names.SHARED_DIR) == options.workdir_claim:
-            return address.mover
-    return None
+    claim = options.workdir_claim
+    return next((m for m in movers if m and claim_at(m, names.SHARED_DIR) == claim), None)
 
 
 def _say_unsearched(why: str) -> None:

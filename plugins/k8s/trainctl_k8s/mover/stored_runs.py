@@ -15,17 +15,21 @@ from trainctl import Event, Observation, RunFolder, TrainctlError, parse_events
 from trainctl_k8s.client.api import ApiError
 from trainctl_k8s.client.kinds import CLAIM
 from trainctl_k8s.manifests.mover_job import claim_at
+from trainctl_k8s.manifests.names import ENDING_ANNOTATION
 from trainctl_k8s.mover.borrowing import borrowed_mover
 from trainctl_k8s.mover.session import Mover, MoverStartError
-from trainctl_k8s.run.address import Address
-from trainctl_k8s.run.agent_events import event_line
+from trainctl_k8s.run.address import Address, run_annotation_on
+from trainctl_k8s.run.agent_events import cancel_note, canceller, event_line
 from trainctl_k8s.run.assessment import Assessment, Missing
 from trainctl_k8s.run.ended import has_last_word, yields_to_agreement
-from trainctl_k8s.run.handle import Handle
+from trainctl_k8s.run.handle import Ending, Handle
+from trainctl_k8s.run.observe import assess
 
 _PATIENCE_SECONDS = 10
 _PULL_SECONDS = 30
 _RESPITE_SECONDS = 10
+_MOST_VERDICTS = 8
+_ENDING = ".ending"
 
 
 class StoredRuns:
@@ -41,7 +45,7 @@ class StoredRuns:
             return seen
         try:
             if job.stored_events is None:
-                job.stored_events = self._history(job, is_needed=is_needed)
+                job.stored_events = self._history(job, seen, is_needed=is_needed)
         except TrainctlError as error:
             if not is_needed:
                 return seen
@@ -50,6 +54,8 @@ class StoredRuns:
                 f"the result of run {job.address.run_id} is only in {job.address.artifacts}, which "
                 f"cannot be read just now: {error}. Nothing is recorded, so ask again later"
             ) from None
+        if seen.forgotten and job.ending:
+            seen, is_needed = assess(job).seen, False
         stored = job.stored_events
         events = [*stored, *(event for event in seen.events if event not in stored)]
         cancelled = seen.cancelled or any(event.get("state") == "cancelled" for event in stored)
@@ -59,6 +65,7 @@ class StoredRuns:
             seen,
             events=sorted(events, key=lambda event: event["time"]),
             cancelled=cancelled,
+            cancelled_by=seen.cancelled_by or canceller(stored),
             forgotten=seen.forgotten and not cancelled,
             failure=None if is_outdated or (is_needed and has_last_word(stored)) else seen.failure,
         )
@@ -78,6 +85,7 @@ class StoredRuns:
                 if own == address.run_id:
                     mover.share(root)
                 mover.add(f"{folder.history}/node0-{int(now * 1000)}.events", line.decode())
+                mover.add(*cancel_note(address, now))
                 mover.add(folder.description, text)
                 if address.index:
                     mover.share(address.index)
@@ -87,7 +95,28 @@ class StoredRuns:
                 "the run is cancelled, but that could not be stored in %s: %s", folder.root, error
             )
 
-    def _history(self, job: Handle, *, is_needed: bool) -> Sequence[Event]:
+    def keep_ending(self, job: Handle, found: Assessment) -> None:
+        """Before an ended job is deleted, store what only the cluster knows of its result."""
+        seen, top, address = self.completed(job, found), job.top(), job.address
+        verdicts = [event for event in seen.events if event["type"] == "verdict"]
+        verdicts.sort(key=lambda event: (not event.get("agreed"), -event["time"]))
+        ending = attrs.evolve(
+            job.ending or Ending(),
+            cancelled=seen.cancelled,
+            failure=seen.failure,
+            events=verdicts[:_MOST_VERDICTS],
+            hosts=seen.hosts,
+        )
+        if address.index and (described := run_annotation_on(top)) and not _claim_is_gone(job):
+            with self._mover(job, is_needed=True) as mover:
+                path = f"{address.index}/{address.run_id}"
+                mover.share(address.index)
+                mover.add(path + _ENDING, ending.annotation()[ENDING_ANNOTATION])
+                mover.add(f"{path}.json", json.dumps({"format": 1, **json.loads(described)}))
+        job.announce(ending, top)
+
+    def _history(self, job: Handle, seen: Observation, *, is_needed: bool) -> Sequence[Event]:
+        """For a job that `clean` has deleted, it also restores the handle's `ending`."""
         if _claim_is_gone(job):
             return ()
         folder = _folder(job.address)
@@ -95,6 +124,9 @@ class StoredRuns:
             files = mover.gather(folder.history, suffix=".events")
             # The first release's agents keep no history, but copy their events with their logs.
             files = files or mover.gather(folder.node(0), suffix=".events")
+            if seen.forgotten and (index := job.address.index):
+                for text in mover.gather(index, prefix=job.address.run_id + _ENDING, suffix=""):
+                    job.ending = Ending.on({"metadata": {"annotations": {ENDING_ANNOTATION: text}}})
         return parse_events(b"\n".join(files))
 
     @contextlib.contextmanager
