@@ -65,6 +65,12 @@ class Hooks:
             if marked is None and named_as_hook and inspect.isroutine(getattr(namespace, name)):
                 raise ValueError(f"{name} lacks the decorator @trainctl.hookimpl")
 
+    def option_classes(self) -> list[type]:
+        classes: list[type] = self.call("trainctl_options", (type,))
+        for declared in classes:
+            keys_of(declared)  # A faulty class then breaks its own plugin alone.
+        return classes
+
     def call(self, hook: str, kinds: tuple[type, ...], **arguments: Any) -> list[Any]:
         """The items that the hook gives, which must be of `kinds`."""
         try:
@@ -114,6 +120,7 @@ class Plugin:
         self.error: str | None = None
         self.hooks: Hooks | None = None
         self.registered: list[Any] = []
+        self.options: list[type] = []
         self._source = source
 
     @property
@@ -136,6 +143,7 @@ class Plugin:
                 registered = [item for items in found for item in items]
                 for item in () if self.is_built_in else registered:
                     _check_registered(item)
+                self.options = hooks.option_classes()
                 self.registered = registered
                 self.hooks = hooks
             except TrainctlError as error:

@@ -5,7 +5,7 @@ import pytest
 from planning.kit import plugin
 from trainctl import Problem
 from trainctl.cli.job_options import pairs
-from trainctl.config.targets import load_targets
+from trainctl.config.targets import Targets
 from trainctl.planning import read_secrets
 
 TARGETS = """
@@ -156,8 +156,8 @@ def test_the_users_targets_hide_the_systems(sandbox, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_DIRS", str(sandbox.project / "system"))
     sandbox.write("user/trainctl/targets.yaml", "a: {}")
     sandbox.write("system/trainctl/targets.yaml", "a: {}\nb: {}")
-    targets = load_targets()
-    assert [targets[name].where.partition("/")[0] for name in "ab"] == ["user", "system"]
+    found = [Targets().lineage(name)[-1].node for name in "ab"]
+    assert [node.where.partition("/")[0] for node in found] == ["user", "system"]
 
 
 def test_paths_start_from_the_file_that_holds_them(planner):

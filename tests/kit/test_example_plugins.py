@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import json
 
 import pytest
 import yaml
@@ -43,9 +44,10 @@ class TestSite:
         sandbox.target("here", {"backend": "local", "plugins": ["acme"]})
         sandbox.target("cluster", {"backend": "k8s", "plugins": ["acme"]})
 
-    def test_it_is_under_50_lines(self):
-        files = (EXAMPLES / "plugins/acme").glob("trainctl_acme/*.py")
-        assert 0 < sum(len(path.read_text().splitlines()) for path in files) < 50
+    @pytest.mark.parametrize("name", ["__init__.py", "policy.py"])
+    def test_its_rules_and_its_policy_are_each_under_50_lines(self, name):
+        path = EXAMPLES / "plugins/acme/trainctl_acme" / name
+        assert len(path.read_text().splitlines()) < 50
 
     def test_installing_it_changes_no_job(self, sandbox):
         sandbox.recipe(run="true")
@@ -75,6 +77,25 @@ class TestSite:
         pod = rendered(sandbox, "-t", "cluster")["Job"]["spec"]["template"]["spec"]
         assert {"name": "ssd", "hostPath": {"path": "/mnt/ssd"}} in pod["volumes"]
         assert {"name": "ssd", "mountPath": "/ssd"} in pod["containers"][0]["volumeMounts"]
+
+    def test_no_patch_gets_round_the_images(self, sandbox):
+        patch = {"spec": {"containers": [{"name": "node", "image": "other.example/a"}]}}
+        options = {"pod_patch": patch, "sidecars": [{"image": "other.example/b"}]}
+        sandbox.recipe(run="true", labels=LABELS, image="registry.example/a", options=options)
+        for command in ("plan", "render"):
+            stderr = sandbox.cli(command, "-t", "cluster", code=2).stderr
+            assert "other.example/a is not allowed" in stderr
+            assert "other.example/b is not allowed; use one from registry.example/ [acme]" in stderr
+
+    def test_a_run_leaves_a_line_of_audit_and_a_refused_one_nothing(self, sandbox):
+        options = {"acme_audit": "audit.jsonl"}
+        sandbox.target("here", {"backend": "local", "plugins": ["acme"], "options": options})
+        sandbox.recipe(run="true", labels=LABELS, env={"ACME_MIN_FREE_MIB": "1"})
+        sandbox.cli("run", "-t", "here", "--image", "other.example/a", code=2)
+        done = json.loads(sandbox.cli("run", "-t", "here", "--json", code=0).stdout)
+        line = json.loads((sandbox.root / "audit.jsonl").read_text())
+        assert (line["id"], line["labels"]) == (done["id"], LABELS)
+        assert len(list(sandbox.state.glob("runs/*.json"))) == 1
 
 
 class TestMachine:

@@ -18,6 +18,7 @@ from trainctl.model.items import Step
 from trainctl.model.job import StepWatch
 from trainctl.model.plan import Plan
 from trainctl.planning import read_secrets
+from trainctl.planning.hooks.review import review
 from trainctl.planning.planner import name_run
 from trainctl.planning.resolve.job import Resolved
 from trainctl.planning.resolve.written import Written
@@ -51,6 +52,8 @@ def submit_hold(
         raise UsageError("a hold's time, and its idle time, must be more than zero")
     resolved = as_guest(resolve_written(written, catalog))
     job = resolved.job
+    if duration > (job.time_limit or duration):
+        resolved.refuse_if_locked("--for", "time_limit")
     read_secrets(job)  # before the queue, and not after it
     grace = min(job.stop.grace, duration / 10)  # A run's last save must fit in too.
     resolved = resolved.with_keys(
@@ -61,6 +64,7 @@ def submit_hold(
         progress=StepWatch(),
     )
     plan = name_run(resolved, Staging())
+    review(plan, catalog.registry)  # with its steps, which would else be refused after the queue
     plan = attrs.evolve(
         plan,
         job=attrs.evolve(plan.job, secrets=tuple(each for each in job.secrets if each.secret)),
@@ -88,6 +92,7 @@ def prepare(hold: Tracker, written: Written, catalog: Catalog, progress: Progres
     """Start the recipe's steps up to `setup`, as a run of which no record is kept."""
     host = Host(hold, catalog, is_new=True)
     plan = host.plan(resolve_written(written, catalog), hold.info.output_dir)
+    review(plan, catalog.registry)
     steps = {phase: plan.steps.get(phase, ()) for phase in _UP_TO_SETUP}
     plan = attrs.evolve(plan, steps={**steps, _UP_TO_SETUP[-1]: (*steps[_UP_TO_SETUP[-1]], _READY)})
     ref = host.scheduler.submit(plan, host.scheduler.render(plan), secrets_of(plan), progress)

@@ -19,6 +19,7 @@ from trainctl.errors import TrainctlError, UnreachableError, UsageError
 from trainctl.home import state_home
 from trainctl.model.plan import Plan
 from trainctl.model.status import Failure
+from trainctl.planning.hooks.review import review
 from trainctl.planning.planner import name_run
 from trainctl.planning.staging import Staging
 from trainctl.runs.catalog import Catalog
@@ -110,9 +111,10 @@ def _plan(
             + listed(fixed)
             + f"\nPut them back, or cancel it and use `trainctl run --resume {info.id}`."
         )
-    for warning in plan.warnings:
+    plan = attrs.evolve(plan, hold=info.hold)
+    for warning in (*plan.warnings, *review(plan, catalog.registry)):
         catalog.warn(warning)
-    return attrs.evolve(plan, hold=info.hold)
+    return plan
 
 
 def _outcome(

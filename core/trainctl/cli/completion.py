@@ -24,9 +24,9 @@ def complete_backend(ctx: click.Context, param: click.Parameter, typed: str) -> 
 
 
 def complete_target(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
-    from trainctl.config.targets import load_targets
+    from trainctl.config.targets import Targets
 
     try:
-        return sorted(name for name in load_targets() if name.startswith(typed))
+        return sorted(name for name in Targets().names if name.startswith(typed))
     except TrainctlError:
         return []

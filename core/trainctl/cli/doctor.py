@@ -9,9 +9,11 @@ from trainctl.cli.job_options import JobCommand, JobFlags, job_options
 from trainctl.cli.output import print_json
 from trainctl.cli.run_options import json_flag
 from trainctl.errors import TrainctlError, UsageError
+from trainctl.model.plan import Plan
 from trainctl.planning import read_secrets
+from trainctl.planning.hooks.review import review
 from trainctl.registry import Registry
-from trainctl.scheduler import Finding
+from trainctl.scheduler import Finding, Request
 
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 
@@ -59,9 +61,18 @@ def _findings(job: JobFlags) -> Iterator[Finding]:
 
     scheduler = registry.scheduler(plan.scheduler)
     try:
-        for warning in dict.fromkeys((*plan.warnings, *scheduler.render(plan).warnings)):
+        request = scheduler.render(plan)
+        for warning in dict.fromkeys((*plan.warnings, *request.warnings)):
             yield Finding("plan", "warning", warning)
+        yield from _reviews(plan, registry, request)
         yield from scheduler.doctor(plan)
     except TrainctlError as error:
         if planned:  # Otherwise it repeats the cause.
             yield Finding(plan.scheduler, "error", str(error))
+
+
+def _reviews(plan: Plan, registry: Registry, request: Request) -> list[Finding]:
+    try:
+        return [Finding("review", "warning", text) for text in review(plan, registry, request)]
+    except TrainctlError as error:
+        return [Finding("review", "error", str(error))]

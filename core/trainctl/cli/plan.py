@@ -15,6 +15,7 @@ from trainctl.model.fields import format_duration
 from trainctl.model.items import EnvVar, Ready, Step, Wrapper
 from trainctl.model.job import Expand, Secret
 from trainctl.model.plan import Plan
+from trainctl.planning.hooks.review import render_reviewed
 from trainctl.registry import Registry
 from trainctl.runs.wording import printable
 
@@ -32,8 +33,8 @@ def command(job: JobFlags, verbose: bool, as_json: bool) -> None:
     """
     registry = Registry()
     plan = job.plan(offline=True, registry=registry)
-    # A plan that its scheduler would refuse is no plan.
-    request = registry.scheduler(plan.scheduler).render(plan)
+    # A plan that its scheduler or a review would refuse is no plan.
+    request = render_reviewed(plan, registry.scheduler(plan.scheduler), registry)
     warnings = list(dict.fromkeys((*plan.warnings, *request.warnings)))
     for warning in warnings:
         warn(warning)

@@ -11,6 +11,7 @@ import attrs
 
 from trainctl.config.convert import Converter
 from trainctl.config.keys import Key, keys_of
+from trainctl.config.locks import Locks
 from trainctl.config.nodes import Node, merge
 from trainctl.config.roles import keys_from_roles, with_roles_filled_in
 from trainctl.errors import unknown
@@ -25,11 +26,19 @@ _AN_OPTION = "write it under `options`, or give -o {}=VALUE"
 _INSTEAD = {
     "command": "did you mean 'run'?",
     "gpus": "write `gpus_per_node` under `options`",
+    **dict.fromkeys(("extends", "default", "locked"), "only a target can have it"),
     "target": "name a target with --target; `targets` holds keys for each",
 }
 
 Layer = Mapping[str, Node]
 """Keys of `Job`, and `options`."""
+
+
+class Laid(NamedTuple):
+    """Some layers over one another, which need not make a whole job."""
+
+    keys: Layer
+    bindings: Mapping[str, Mount]
 
 
 class Settled(NamedTuple):
@@ -39,6 +48,7 @@ class Settled(NamedTuple):
     keys: Layer
     """The nodes that made the job, for their origins."""
     bindings: Mapping[str, Mount]
+    locks: tuple[Locks, ...] = ()
 
 
 def layer_keys() -> dict[str, Key]:
@@ -77,23 +87,35 @@ def read_layer(
 
 def settle(site: Sequence[Layer], own: Sequence[Layer], root: Node, *, local: bool) -> Settled:
     """`site` is the backend's defaults and the target, whose lists the user's `own` add to."""
+    converter = Converter(local=local)
+    laid, bindings = lay(site, own, root, converter)
+    nodes = next((one["nodes"] for one in own[::-1] if "nodes" in one), None)
+    keys = {**laid, **keys_from_roles(laid, nodes)}
+    return Settled(with_roles_filled_in(converter.build(root.holding(keys), Job)), keys, bindings)
+
+
+def added_items(name: str, site: Sequence[Layer], own: Sequence[Layer]) -> list[Node]:
+    """Of a list to which each of the site's layers adds, and the last of the user's."""
+    lists = [layer[name] for layer in site if name in layer]
+    lists += [layer[name] for layer in own if name in layer][-1:]
+    return [item for found in lists for item in _items(found)]
+
+
+def lay(site: Sequence[Layer], own: Sequence[Layer], root: Node, converter: Converter) -> Laid:
     keys: dict[str, Node] = {}
     for layer in (*site, *own):
         for name in layer.keys() & keys_of(Job).keys():
             keys[name] = _lay(name, keys.get(name), layer[name])
     for name in _ADDED:
-        lists = [layer[name] for layer in site if name in layer]
-        lists += [layer[name] for layer in own if name in layer][-1:]
-        keys[name] = root.holding([item for found in lists for item in _items(found)])
-    keys["secrets"] = root.holding(_one_of_each(_items(keys["secrets"])))
-    converter = Converter(local=local)
+        keys[name] = root.holding(added_items(name, site, own))
+    secrets = [*_webhook_secret(keys.get("notify")), *_items(keys["secrets"])]
+    keys["secrets"] = root.holding(_one_of_each(secrets))
     requests, bindings = _mounts(site, own, converter)
     keys["mounts"] = root.holding(requests)
     keys["code"] = _code(keys.get("code"), root)
     if "name" not in keys or keys["name"].is_null:
         keys["name"] = Node(default_name(root.folder), root.where, root.folder, "quoted")
-    keys |= keys_from_roles(keys, next((one["nodes"] for one in own[::-1] if "nodes" in one), None))
-    return Settled(with_roles_filled_in(converter.build(root.holding(keys), Job)), keys, bindings)
+    return Laid(keys, bindings)
 
 
 def default_name(folder: Path) -> str:
@@ -175,6 +197,12 @@ def _secrets_as_list(node: Node) -> Node:
             for name, source in node.value.items()
         ]
     )
+
+
+def _webhook_secret(notify: Node | None) -> list[Node]:
+    """The secret that holds `notify`'s URL, which need not be listed under `secrets` as well."""
+    url = notify.value.get("url") if notify and isinstance(notify.value, dict) else notify
+    return _items(url) if url else []
 
 
 def _one_of_each(secrets: list[Node]) -> list[Node]:

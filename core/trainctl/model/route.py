@@ -12,8 +12,8 @@ import attrs
 class Route:
     """A way to change what the dotted `key` sets, `through` another. A lock on `key` closes it.
 
-    In `through`, a list of named maps is read as a map, and `*` is any name. Where both keys end
-    in `.*`, each entry of the one map overrules only the entry of that name in the other.
+    In a patch, a list of named maps is read as a map. Where both keys end in `.*`, each entry of
+    the one map overrules only the entry of that name in the other.
     """
 
     key: str

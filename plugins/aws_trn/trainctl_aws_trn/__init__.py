@@ -11,6 +11,7 @@ from trainctl import (
     Machine,
     Piece,
     Problem,
+    Route,
     Rule,
     Step,
     Wrapper,
@@ -95,3 +96,12 @@ def trainctl_diagnose(ctx: Context) -> Iterator[Rule]:
         yield from rules.NEURON
     if is_aws(ctx.machine):
         yield from rules.EFA
+
+
+@hookimpl
+def trainctl_routes() -> Iterator[Route]:
+    yield Route("options.efa_per_node", "options.resources.vpc.amazonaws.com/efa")
+    yield Route("options.neuron_devices", "options.resources.aws.amazon.com/neuron")
+    yield Route("options.neuron_devices", "options.neuron_resource")
+    yield Route("options.deep_health_check", "options.hyperpod")
+    yield Route("options.hyperpod", "options.pod_patch.spec.affinity.nodeAffinity")

@@ -11,6 +11,7 @@ from trainctl import (
     Machine,
     Piece,
     Problem,
+    Route,
     Rule,
     Step,
     Wrapper,
@@ -116,3 +117,10 @@ def trainctl_launch(ctx: Context) -> Iterator[Wrapper]:
 @hookimpl
 def trainctl_diagnose(ctx: Context) -> tuple[Rule, ...]:
     return (*TPU_RULES, *RULES) if ctx.machine.name in TPUS else RULES
+
+
+@hookimpl
+def trainctl_routes() -> list[Route]:
+    from trainctl_gke_a4x.routes import routes
+
+    return list(routes())

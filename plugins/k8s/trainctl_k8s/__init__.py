@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from trainctl import Backend, Machine, Scheduler, hookimpl, nvidia_gpus
+from trainctl import Backend, Machine, Route, Scheduler, hookimpl, nvidia_gpus
 from trainctl_k8s.batch import JobScheduler, JobSetScheduler, lifecycle
 from trainctl_k8s.client.api import Api, ApiError
 from trainctl_k8s.client.kinds import Json, Kind, dig
@@ -94,3 +94,10 @@ def trainctl_machines() -> list[Machine]:
         plugins=("nvidia",),
     )
     return [machine]
+
+
+@hookimpl
+def trainctl_routes() -> list[Route]:
+    from trainctl_k8s.manifests.routes import routes
+
+    return list(routes())

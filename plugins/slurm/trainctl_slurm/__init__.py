@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from trainctl import Backend, Context, EnvVar, Rule, Scheduler, hookimpl
+from trainctl import Backend, Context, EnvVar, Route, Rule, Scheduler, hookimpl
 from trainctl_slurm.options import SlurmOptions, SlurmPiece
 from trainctl_slurm.scheduler import SlurmScheduler
 from trainctl_slurm.task_variables import task_variables
@@ -35,3 +35,10 @@ def trainctl_diagnose(ctx: Context) -> list[Rule]:
         "in the option `modules`, or add LD_LIBRARY_PATH to `pass_env`.",
     )
     return [rule] if ctx.family == SlurmPiece.family and not ctx.job.image else []
+
+
+@hookimpl
+def trainctl_routes() -> list[Route]:
+    from trainctl_slurm.routes import routes
+
+    return list(routes())

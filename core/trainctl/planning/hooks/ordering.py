@@ -8,7 +8,7 @@ from typing import TypeVar
 from trainctl.errors import UsageError, nearest
 from trainctl.model.items import Step, Wrapper
 
-Item = TypeVar("Item", Step, Wrapper)
+Item = TypeVar("Item", bound=Step | Wrapper)
 
 _CLOSE = 0.85
 
@@ -37,16 +37,16 @@ class Arranger:
                     )
                 self._list_of.setdefault(item.name, key)
 
-    def check_skipped(self, skip: Iterable[str], where: str) -> None:
-        for name in skip:
+    def check_named(self, names: Iterable[str], subject: str) -> None:
+        for name in names:
             if name not in self._list_of:
-                self._absent(name, f"{where}: skip")
+                self._absent(name, subject)
 
     def arrange(self, key: str, items: Sequence[Item], skip: Sequence[str]) -> tuple[Item, ...]:
         for item in items:
             for word in ("replaces", "before", "after"):
                 self._check_reference(key, item, word)
-        slots = _replace(items)
+        slots = after_replacing(items)
         order = _order(slots)
         return tuple(item for item, names in order if names.isdisjoint(skip))
 
@@ -66,7 +66,7 @@ class Arranger:
         self.warnings.append(f"{subject}: this run has no step {name!r}")
 
 
-def _replace(items: Sequence[Item]) -> list[tuple[Item, set[str]]]:
+def after_replacing(items: Sequence[Item]) -> list[tuple[Item, set[str]]]:
     """Each item that is left, with its name and those of the items whose place it took."""
     slots = [(item, {item.name}) for item in items]
     for item in items:

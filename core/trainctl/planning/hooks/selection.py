@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from trainctl import builtin
 from trainctl.config.layers import Settled
-from trainctl.config.nodes import Node
-from trainctl.errors import UsageError
 from trainctl.model.job import PLUGIN_LAUNCHERS
 from trainctl.model.machine import Machine
 from trainctl.planning.resolve.place import Place
@@ -20,14 +18,7 @@ def select_plugins(
     launchers = [name for name in PLUGIN_LAUNCHERS if name in settled.job.launchers]
     # Before the machine's own plugin, which must have the last word even if it is the backend's.
     own = names.index(place.machine_plugin)
-    for name in (*names[:own], *machine.plugins, *names[own:], *launchers):
+    for name in (*names[:own], *machine.plugins, *names[own:], *launchers, *place.named_plugins):
         if name and name not in selected:
             selected[name] = registry.hooks(name)
-    for name, node in zip(settled.job.plugins, settled.keys["plugins"].value, strict=True):
-        assert isinstance(node, Node)
-        try:
-            if name not in selected:
-                selected[name] = registry.hooks(name)
-        except UsageError as error:
-            raise node.error("plugins", str(error)) from None
     return list(selected.values())

@@ -14,6 +14,7 @@ from trainctl.config.layers import Settled
 from trainctl.model.items import Step, Wrapper
 from trainctl.model.plan import PHASES
 from trainctl.planning.hooks.asking import Asker
+from trainctl.planning.hooks.locked_steps import check_locked_steps
 from trainctl.planning.hooks.ordering import Arranger
 
 _RECIPE_LISTS = {
@@ -39,10 +40,12 @@ def collect_work(asker: Asker, settled: Settled) -> Work:
     lists = {key: _steps(asker, key) for key in (*PHASES, "services")}
     lists["checks"] = _checks(asker)
     wrappers = asker.ask("launch", Wrapper)
-    arranger = Arranger({**lists, "launch": wrappers}, builtin.optional_steps(asker.ctx))
+    given: dict[str, Sequence[Step | Wrapper]] = {**lists, "launch": wrappers}
+    arranger = Arranger(given, builtin.optional_steps(asker.ctx))
+    check_locked_steps(settled, given, arranger)
     skip = asker.ctx.job.skip
     if skip:
-        arranger.check_skipped(skip, settled.keys["skip"].where)
+        arranger.check_named(skip, f"{settled.keys['skip'].where}: skip")
     steps = {key: arranger.arrange(key, items, skip) for key, items in lists.items()}
     services = steps.pop("services")
     checks = steps.pop("checks")

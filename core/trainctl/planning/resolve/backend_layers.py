@@ -12,7 +12,7 @@ from trainctl.config.layers import Layer, layer_keys, read_layer
 from trainctl.config.nodes import Node, from_python
 from trainctl.config.overrides import nest
 from trainctl.config.recipe import Recipe
-from trainctl.config.targets import load_target, load_targets
+from trainctl.config.targets import TARGET_KEYS, Definition, Targets, default_target
 from trainctl.errors import UsageError, nearest, unknown
 from trainctl.model.machine import Backend, CommonOptions, Machine
 from trainctl.registry import Found, Registry
@@ -25,8 +25,11 @@ class BackendLayers(NamedTuple):
     """The chosen backend, and the layers of configuration that apply to it, lowest first."""
 
     backend: Found[Backend]
+    target: str | None
+    lineage: list[Definition]
+    """The target, after those that it extends."""
     site: list[Layer]
-    """The backend's defaults, and the target."""
+    """The backend's defaults, and then a layer for each of the lineage."""
     own: list[Layer]
     """The recipe, its entries for this backend and target, and the command line."""
     option_flags: dict[str, Node]
@@ -58,23 +61,33 @@ def gather(
 
     top = dict(read(recipe.root, also=("backend", "backends", "targets")))
     by_backend, by_target = _entries(top, "backends", read), _entries(top, "targets", read)
-    place = read(load_target(target), target, also=("backend",)) if target else {}
+    meant_for = _text(top.get("backend"), "backend")
+    if not (target or backend):
+        target = default_target(meant_for)
+    lineage, warnings = _lineage(target) if target else ([], [])
+    places = [read(one.node, one.name, also=TARGET_KEYS) for one in lineage]
+    place = next((one for one in places[::-1] if _text(one.get("backend"), "backend")), {})
     chosen = _backend(backend, target, place, top, registry)
     name = chosen.value.name
 
     # Each layer of options that is for another backend, by that backend's name.
     idle: list[tuple[str, Layer]] = [entry for entry in by_backend.items() if entry[0] != name]
-    meant_for = _text(top.get("backend"), "backend")
     if meant_for not in (None, name) and "options" in top:
         idle.append((str(meant_for), {"options": top.pop("options")}))
-    warnings = [text for other, layer in idle for text in _check_idle(other, layer, registry)]
+    warnings += [text for other, layer in idle for text in _check_idle(other, layer, registry)]
     warnings += _check_other_targets(by_target, target, registry)
 
     defaults = from_python(chosen.value.defaults, f"backend {name}", Path.cwd())
     own: list[Layer] = [top, by_backend.get(name, {}), by_target.get(target or "", {})]
     keys = layer_keys()
     own += [read(nest(key, value, keys)) for key, value in flags.items()]
-    return BackendLayers(chosen, [read(defaults), place], own, option_flags, warnings)
+    site = [read(defaults), *places]
+    return BackendLayers(chosen, target, lineage, site, own, option_flags, warnings)
+
+
+def _lineage(target: str) -> tuple[list[Definition], list[str]]:
+    targets = Targets()
+    return targets.lineage(target), list(targets.warnings(target))
 
 
 def find_at(node: Node | None, registry: Registry, kind: Any, name: str) -> Found[Any]:
@@ -141,14 +154,16 @@ def _check_other_targets(
     entries: Mapping[str, _Entry], chosen: str | None, registry: Registry
 ) -> Iterator[str]:
     others = {name: entry for name, entry in entries.items() if name != chosen}
+    if not others:
+        return
     try:
-        known = load_targets() if others else {}
+        targets = Targets()
+        known = {name: targets.describe(name).backend for name in others if name in targets.names}
     except UsageError:  # A run with no target must not depend on the targets' files.
         return
     for name, entry in others.items():
-        keys = known[name].value if name in known else None
-        if isinstance(keys, dict) and "backend" in keys and "options" in entry:
-            yield from _check_idle(str(keys["backend"].value), dict(entry), registry)
+        if (backend := known.get(name)) and "options" in entry:
+            yield from _check_idle(backend, dict(entry), registry)
         elif chosen and name not in known and nearest(name, [chosen], cutoff=0.75):
             yield f"{entry.node.where}: there is no target {name!r}; did you mean {chosen!r}?"
 
@@ -185,7 +200,7 @@ def _is_guest(found: Found[Any], backend: Backend, registry: Registry) -> bool:
 
 
 def option_classes(backend: Backend, registry: Registry) -> list[type]:
-    """The options that a backend may have, with any of its schedulers and machines."""
+    """The options that a backend may have, with any of its schedulers, machines and plugins."""
     schedulers = schedulers_of(backend, registry)
     families = {scheduler.family for scheduler in schedulers}
     machines = [
@@ -195,4 +210,5 @@ def option_classes(backend: Backend, registry: Registry) -> list[type]:
         and (not found.value.families or families.intersection(found.value.families))
     ]
     classes = [CommonOptions, *(s.options for s in schedulers), *(m.options for m in machines)]
-    return [declared for declared in dict.fromkeys([*classes, backend.options]) if declared]
+    classes += [backend.options, *(one for plugin in registry.plugins() for one in plugin.options)]
+    return [declared for declared in dict.fromkeys(classes) if declared]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,11 +11,13 @@ import attrs
 from trainctl.config.layers import Settled, settle
 from trainctl.config.nodes import from_python
 from trainctl.config.recipe import Recipe
+from trainctl.config.settings import is_within
 from trainctl.errors import UsageError
 from trainctl.model.job import Expand, Job, Source
 from trainctl.model.machine import LOCAL, Options
 from trainctl.planning.resolve.backend_layers import gather
 from trainctl.planning.resolve.command import worker_command
+from trainctl.planning.resolve.locking import check_locks
 from trainctl.planning.resolve.place import Place, choose_place
 from trainctl.planning.resolve.written import Written
 from trainctl.registry import Registry
@@ -44,6 +47,15 @@ class Resolved(NamedTuple):
         """For what a command changes of a job. The run is still described as it was given."""
         return self._replace(job=attrs.evolve(self.job, **keys))
 
+    def refuse_if_locked(self, flag: str, *keys: str) -> None:
+        """For a flag that overrules those keys, if they are set."""
+        for key in keys:
+            if operator.attrgetter(key)(self.job) is None:
+                continue
+            for lock in (lock for one in self.settled.locks for lock in one.locks):
+                if is_within(key, lock.name):
+                    raise lock.refusal(flag, f"this changes {lock.name}")
+
 
 def resolve(
     recipe: Recipe,
@@ -61,17 +73,18 @@ def resolve(
         gathered.site, gathered.own, recipe.root, local=place.scheduler.family == LOCAL
     )
     words, name = _words(args, recipe), gathered.backend.value.name
+    locks = check_locks(gathered, place, settled, words, recipe.root, registry)
     return Resolved(
         job=without_logins(settled.job),
-        settled=settled,
+        settled=settled._replace(locks=locks),
         place=place,
         backend=name,
-        target=target,
+        target=gathered.target,
         args=tuple(words),
         command=worker_command(settled.job.run, words, settled.keys["run"].where),
         warnings=gathered.warnings,
         registry=registry,
-        written=Written(recipe, name, target, options or {}, set or {}, words),
+        written=Written(recipe, name, gathered.target, options or {}, set or {}, words),
     )
 
 
@@ -83,7 +96,7 @@ def resolve_place(
 ) -> tuple[Scheduler, Options]:
     """The scheduler and options that a run would have, with no recipe."""
     gathered = gather(Recipe({}), backend, target, options or {}, {}, registry)
-    place = choose_place(gathered, registry)
+    place = choose_place(gathered, registry, for_a_job=False)
     return place.scheduler, place.options
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import attrs
 
+from trainctl import builtin
 from trainctl.config.convert import Converter
 from trainctl.config.keys import Key, keys_of, keys_of_all
+from trainctl.config.layers import Layer, added_items
 from trainctl.config.nodes import Node, merge
 from trainctl.config.overrides import nest
 from trainctl.errors import UsageError, unknown
@@ -32,7 +34,7 @@ from trainctl.planning.resolve.backend_layers import (
     option_classes,
     schedulers_of,
 )
-from trainctl.registry import Found, Registry
+from trainctl.registry import Found, Hooks, Registry
 from trainctl.scheduler import Scheduler
 
 
@@ -46,9 +48,15 @@ class Place(NamedTuple):
     """Those that the backend and the scheduler select."""
     machine_plugin: str | None
     gpu_vendor: Found[GpuVendor]
+    own_plugins: tuple[str, ...]
+    """Those of the backend, the scheduler and the machine."""
+    named_plugins: tuple[str, ...]
+    """Those that the target and the recipe list."""
+    option_keys: Mapping[str, Key]
 
 
-def choose_place(gathered: BackendLayers, registry: Registry) -> Place:
+def choose_place(gathered: BackendLayers, registry: Registry, *, for_a_job: bool = True) -> Place:
+    """Plugins' options say nothing of where runs are, so they are read only `for_a_job`."""
     backend = gathered.backend.value
     given = _merged(gathered, keys_of(CommonOptions)).entries()
     named = {key: node for key, node in given.items() if not node.is_null}
@@ -61,8 +69,22 @@ def choose_place(gathered: BackendLayers, registry: Registry) -> Place:
             f"{scheduler.value.name!r}; it works with {' and '.join(machine.families)} schedulers"
         )
 
+    # What a plugin builds on is asked before it, so that the plugin has the last word.
+    plugins = (
+        *backend.plugins,
+        gathered.backend.plugin,
+        *scheduler.value.plugins,
+        scheduler.plugin,
+    )
+    of_the_place = (*plugins, *machine.plugins, found.plugin if found else None)
+    own_plugins = tuple(name for name in of_the_place if name and name != builtin.NAME)
+    listed = _listed_plugins(gathered, registry) if for_a_job else {}
+
     declared = (CommonOptions, scheduler.value.options, machine.options, backend.options)
     classes = [group for group in dict.fromkeys(declared) if group]
+    if for_a_job:
+        selected = {name: registry.hooks(name) for name in own_plugins} | listed
+        classes += _plugins_options(selected, keys_of_all(classes))
     keys = keys_of_all(classes)
     root = _merged(gathered, keys)
     entries = root.entries()
@@ -77,7 +99,11 @@ def choose_place(gathered: BackendLayers, registry: Registry) -> Place:
             if others := backends_with(key, registry):
                 problem += f" (it is an option of {', '.join(others)})"
             raise node.error("", problem)
-        if not node.is_null:
+        owners = [one.name for one in registry.plugins() if key in keys_of_all(one.options)]
+        if owners and for_a_job and not node.is_null:
+            advice = f"add `plugins: [{owners[0]}]`, or set it to null"
+            raise node.error("", f"the option {key!r} is the plugin {owners[0]}'s; {advice}")
+        if not (owners or node.is_null):
             raise node.error(
                 "",
                 f"the option {key!r} does not apply to the scheduler {scheduler.value.name!r} "
@@ -90,20 +116,21 @@ def choose_place(gathered: BackendLayers, registry: Registry) -> Place:
         groups.append(converter.build(root.holding(own), group, "options"))
     options = Options(*groups)
 
-    # What a plugin builds on is asked before it, so that the plugin has the last word.
-    plugins = (
-        *backend.plugins,
-        gathered.backend.plugin,
-        *scheduler.value.plugins,
-        scheduler.plugin,
-    )
     if machine.configure:
         machine = machine.configure(machine, options)
     vendor = _gpu_vendor(machine, options["gpu_vendor"], named.get("gpu_vendor"), registry)
     gpus = options["gpus_per_node"]
     machine = _with_gpus(machine, vendor.value, gpus) if found else _generic(vendor, gpus)
     return Place(
-        scheduler.value, machine, options, plugins, found.plugin if found else None, vendor
+        scheduler=scheduler.value,
+        machine=machine,
+        options=options,
+        plugins=plugins,
+        machine_plugin=found.plugin if found else None,
+        gpu_vendor=vendor,
+        own_plugins=own_plugins,
+        named_plugins=tuple(listed),
+        option_keys=keys,
     )
 
 
@@ -114,14 +141,44 @@ def at_site(place: Place, site: Site) -> Machine:
     return place.machine
 
 
-def _merged(gathered: BackendLayers, keys: Mapping[str, Key]) -> Node:
-    layers = [layer["options"] for layer in (*gathered.site, *gathered.own) if "options" in layer]
-    layers += [nest(key, value, keys) for key, value in gathered.option_flags.items()]
+def merged_options(layers: Sequence[Layer]) -> Node:
     merged = Node({}, "", Path.cwd())
-    for layer in layers:
-        layer.entries("options")
-        merged = merge(merged, layer)
+    for node in (layer["options"] for layer in layers if "options" in layer):
+        node.entries("options")
+        merged = merge(merged, node)
     return merged
+
+
+def _merged(gathered: BackendLayers, keys: Mapping[str, Key]) -> Node:
+    flags = [{"options": nest(key, value, keys)} for key, value in gathered.option_flags.items()]
+    return merged_options([*gathered.site, *gathered.own, *flags])
+
+
+def _listed_plugins(gathered: BackendLayers, registry: Registry) -> dict[str, Hooks]:
+    listed = {}
+    for node in added_items("plugins", gathered.site, gathered.own):
+        name = Converter().convert(node, str, "plugins")
+        try:
+            if name != builtin.NAME:
+                listed[name] = registry.hooks(name)
+        except UsageError as error:
+            raise node.error("plugins", str(error)) from None
+    return listed
+
+
+def _plugins_options(plugins: Mapping[str, Hooks], taken: Mapping[str, Key]) -> list[type]:
+    owners = dict.fromkeys(taken, "the backend")
+    classes = []
+    for name, hooks in plugins.items():
+        for declared in hooks.option_classes():
+            classes.append(declared)
+            for key in keys_of(declared):
+                if (owner := owners.setdefault(key, f"the plugin {name}")) != f"the plugin {name}":
+                    raise UsageError(
+                        f"{owner} and the plugin {name} both have the option {key!r}; "
+                        "begin the names of a plugin's options with its own"
+                    )
+    return classes
 
 
 def _scheduler(backend: Found[Backend], node: Node | None, registry: Registry) -> Found[Scheduler]:

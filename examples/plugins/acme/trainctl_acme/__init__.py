@@ -1,6 +1,7 @@
 """A site's rules. They apply to every job whose target has `plugins: [acme]`."""
 
 from trainctl import Context, EnvVar, Problem, Rule, Step, hookimpl
+from trainctl_acme.policy import trainctl_options, trainctl_review, trainctl_submitted  # noqa: F401
 from trainctl_k8s import Volume
 
 CHECK_DISK = """\
