@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from trainctl.actions.rendering import render_complete
     from trainctl.agent.protocol.layout import RunFolder
     from trainctl.agent.protocol.verdicts import Outcome
     from trainctl.amd import amd_gpus
@@ -125,6 +126,7 @@ __all__ = [
     "plan",
     "read_events",
     "render",
+    "render_complete",
     "render_template",
     "state_home",
     "submit",
@@ -155,6 +157,7 @@ _MODULES = (
     "registry",
     "api",
     "amd",
+    "actions.rendering",
 )
 
 if not TYPE_CHECKING:

@@ -112,9 +112,13 @@ def _run(
         args.spool or os.path.join(args.work, "spool"), args.node, Masker(secrets), mirror
     )
     spool.attempt = spool.requeues = args.requeue
-    life = None
+    life = notices = None
+    if plan.notify and args.node == 0:
+        from .notices import Notices
+
+        notices = Notices(plan, secrets, spool)
     try:
-        life = Life(args, plan, plan_text, secrets, spool, guardian, tenant)
+        life = Life(args, plan, plan_text, secrets, spool, guardian, tenant, notices)
         verdict = life.live()
     except Exception as error:
         life, verdict = None, _crash_verdict(args, spool, error)
@@ -126,6 +130,8 @@ def _run(
         _write(args.verdict_file, _cut_to_fit(event))
     _write(args.blamed_file, "".join(f"{host}\n" for host in verdict.blamed).encode())
     _write(args.outcome_file, verdict.outcome.value.encode() + b"\n")
+    if notices:
+        notices.ended(verdict)
     spool.close()
     try:
         if life:

@@ -38,6 +38,7 @@ from .protocol.verdicts import Verdict
 
 if TYPE_CHECKING:
     from .holds.tenant import Tenant
+    from .notices import Notices
 
 _FAREWELL = 60.0
 _WITNESSES = 3
@@ -57,6 +58,7 @@ class Life:
         spool: Spool,
         guardian: Guardian,
         tenant: Tenant | None,
+        notices: Notices | None,
     ) -> None:
         self._args = args
         self._plan = plan
@@ -91,7 +93,9 @@ class Life:
             self._server = Server(
                 plan, digest, self._member, secrets[TOKEN], ways, args.loopback, depot.serve
             )
-            self._recorder = Recorder(self._server.coordinator, spool, files, self._describe)
+            self._recorder = Recorder(
+                self._server.coordinator, spool, files, self._describe, notices
+            )
             address, ports = "127.0.0.1", [self._server.port]
         link = Link(plan, secrets[TOKEN], self._member, address, ports, processes.wake)
         self._run = run = Participant(

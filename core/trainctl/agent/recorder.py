@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import time
-from typing import Callable
+from typing import TYPE_CHECKING, Callable
 
 from .control.coordinator import Coordinator
 from .files.node_files import NodeFiles
 from .logs.spool import Spool
 from .protocol.control import NO_PROGRESS, Directive
 from .protocol.events import AttemptStart, Body, Restart, Updated
+
+if TYPE_CHECKING:
+    from .notices import Notices
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 2.0, 60.0
 
@@ -18,10 +21,16 @@ class Recorder:
     """The writer of the events that are about the run, and not about one node."""
 
     def __init__(
-        self, coordinator: Coordinator, spool: Spool, files: NodeFiles, describe: Callable[[], None]
+        self,
+        coordinator: Coordinator,
+        spool: Spool,
+        files: NodeFiles,
+        describe: Callable[[], None],
+        notices: Notices | None,
     ) -> None:
         """`describe` stores the description of the Plan that the member has at the time."""
         self._describe = describe
+        self._notices = notices
         self._on_trial: str | None = None
         self._coordinator = coordinator
         self._spool = spool
@@ -36,6 +45,8 @@ class Recorder:
             self._notes_told += 1
             self._spool.note(text)
         self._keep_update()
+        if self._notices:
+            self._notices.warn()
         if not directive.assignment or directive.verdict:
             return
         latest, attempt = self._coordinator.latest, directive.assignment.attempt
@@ -45,6 +56,9 @@ class Recorder:
             if is_new and directive.restarted_for:
                 self._keep(Restart(directive.restarted_for))
             self._keep(latest[1])
+            last = latest[1].failures[-1] if latest[1].failures else None
+            if self._notices and is_new and last and last.attempt == attempt - 1:
+                self._notices.restarted(last, attempt)
             if folders := self._coordinator.folders:
                 self._files.storage.soon(lambda: self._files.former.record(attempt, folders))
         progress, now = self._coordinator.course.progress, time.monotonic()

@@ -180,6 +180,27 @@ class Monitor:
     )
 
 
+def _secret_name(value: str) -> None:
+    try:
+        variable_name(value)
+    except ValueError:  # Its message would repeat the URL.
+        raise ValueError(
+            "the URL is a secret, so give the name of a variable that holds it, such as HOOK_URL"
+        ) from None
+
+
+@attrs.frozen(kw_only=True)
+class Notify:
+    """A webhook, to which the job itself posts."""
+
+    url: str = option(
+        help="The name of the secret that holds the URL.", check=_secret_name, shorthand=True
+    )
+    on: tuple[Literal["failed", "succeeded", "restarted", "cancelled"], ...] = option(
+        ("failed", "succeeded", "restarted"), help="What is posted."
+    )
+
+
 @attrs.frozen(kw_only=True)
 class StepWatch:
     """How the trainer's steps are read from its output, and what is expected of them."""
@@ -285,7 +306,7 @@ class Job:
     labels: Mapping[str, str] = option({}, help="Labels for the scheduler's objects.")
     setup: tuple[Step, ...] = option((), help="Steps that install dependencies.")
     compile: tuple[Step, ...] = option((), help="Steps that finish before any worker starts.")
-    services: tuple[Step, ...] = option((), help="Run beside the workers and stopped with them.")
+    services: tuple[Step, ...] = option((), help="Run beside the workers, until the attempt ends.")
     checks: tuple[Step, ...] = option(
         (), help="Run on each node before each attempt. A failure blames the host."
     )
@@ -295,6 +316,7 @@ class Job:
     )
     profile: Profile | None = option(None, help="Profile some ranks.")
     monitor: Monitor = option(Monitor(), help="TensorBoard and GPU monitoring.")
+    notify: Notify | None = option(None, help="Post the run's end and restarts to a webhook.")
     time_limit: Duration | None = option(
         None, help="Running time of each allocation; queueing does not count.", check=positive
     )

@@ -31,6 +31,7 @@ def agent_plan(plan: Plan) -> str:
         for phase, listed in plan.steps.items()
         for step in listed
     ]
+    notify = None if plan.idle else job.notify
     roles = plan.roles or (_only_role(plan),)
     message = travelling.Plan(
         run_id=plan.run_id,
@@ -82,6 +83,7 @@ def agent_plan(plan: Plan) -> str:
         snapshot=plan.code.id[:_SNAPSHOT_ID] if plan.code else None,
         commit=plan.code.commit if plan.code else None,
         snapshots_dir=snapshots_folder(plan),
+        notify=travelling.Notify(notify.url, notify.on) if notify else None,
         debug=plan.debug,
         idle=plan.idle,
     )

@@ -38,7 +38,10 @@ def read_secrets(job: Job) -> dict[str, str]:
             f"the secret {first.name} is needed, but {state}{others}; export it, bind it in the "
             f"target, or write {{name: {first.name}, optional: true}}"
         )
-    return {secret.name: value for secret, value in found.items() if value}
+    values = {secret.name: value for secret, value in found.items() if value}
+    if job.notify and not re.match(r"\s*https?://", values.get(job.notify.url, "https://")):
+        raise UsageError(f"the secret {job.notify.url}, for `notify`, must be an http or https URL")
+    return values
 
 
 def _read(secret: Secret) -> str | None:

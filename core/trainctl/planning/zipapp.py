@@ -33,7 +33,8 @@ class Bytecode:
     def create_module(spec):
         return None
     def exec_module(module):
-        exec(modules.pop(module.__name__), vars(module))
+        code = modules.pop(module.__name__)
+        exec(compile(code, module.__name__, "exec") if isinstance(code, bytes) else code, vars(module))
 
 try:
     name = "bytecode-%s-%s" % (sys.implementation.cache_tag, sys.version_info.releaselevel)
@@ -51,12 +52,12 @@ os._exit(code)
 """
 
 
-def agent_blob(home: Path) -> Blob:
+def agent_blob(home: Path, *, bytecode: bool = True) -> Blob:
     """The zipapp. It is built once for each state of its source, and each version of Python."""
     paths = _source_paths()
     stats = [(path, os.stat(path)) for path in (__file__, *paths)]
     state = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
-    key = hashlib.sha256(ascii((_BYTECODE, state)).encode()).hexdigest()
+    key = hashlib.sha256(ascii((bytecode and _BYTECODE, state)).encode()).hexdigest()
     pointer = home / "cache" / "agent" / key
     try:
         with contextlib.suppress(FileNotFoundError, ValueError):
@@ -64,7 +65,7 @@ def agent_blob(home: Path) -> Blob:
             if blob := reuse(home.absolute() / "blobs", digest, int(size)):
                 return blob
         sources = {_PACKAGE + path.removeprefix(_AGENT): Path(path).read_bytes() for path in paths}
-        blob = store_bytes(_zipped(sources), home)
+        blob = store_bytes(_zipped((_with_bytecode if bytecode else _solid)(sources)), home)
         write_private(pointer, f"{blob.digest} {blob.size}")
     except OSError as error:
         raise TrainctlError(f"cannot write to {home}: {error}; set TRAINCTL_HOME") from error
@@ -79,16 +80,31 @@ def _source_paths() -> list[str]:
     return sorted(paths)
 
 
-def _zipped(sources: Mapping[str, bytes]) -> bytes:
-    import io
+def _module(path: str) -> str:
+    return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+
+
+def _with_bytecode(sources: Mapping[str, bytes]) -> dict[str, bytes]:
     import marshal
+
+    modules = {
+        _module(path): compile(source, path, "exec", dont_inherit=True, optimize=2)
+        for path, source in sources.items()
+    }
+    return {**sources, _BYTECODE: marshal.dumps(modules), "__main__.py": _MAIN.encode()}
+
+
+def _solid(sources: Mapping[str, bytes]) -> dict[str, bytes]:
+    """The same from any Python, and small enough for `kubectl apply`, as it packs as one text."""
+    hook = {path: source for path, source in sources.items() if "/workers/hook/" in path}
+    modules = {_module(path): source for path, source in sources.items() if path not in hook}
+    return {**hook, "__main__.py": _MAIN.replace("modules = {}", f"modules = {modules}").encode()}
+
+
+def _zipped(files: Mapping[str, bytes]) -> bytes:
+    import io
     import zipfile
 
-    modules = {}
-    for path, source in sources.items():
-        module = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-        modules[module] = compile(source, path, "exec", dont_inherit=True, optimize=2)
-    files = {**sources, _BYTECODE: marshal.dumps(modules), "__main__.py": _MAIN.encode()}
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
         for name, content in files.items():

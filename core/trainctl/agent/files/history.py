@@ -6,6 +6,7 @@ import contextlib
 import glob
 import json
 import os
+import time
 
 from ..protocol.control import Past
 from ..protocol.events import AttemptStart, Event, Restart, Updated
@@ -37,6 +38,8 @@ class History:
     def describe(self, ref: str | None, index: str | None) -> None:
         """Write `run.json`, with the JSON in the file `ref`, and copy it to the folder `index`."""
         description = dict(self._plan.description)
+        if "info" in description and not description["info"]["created"]:  # `render --complete`
+            description["info"] = {**description["info"], "created": time.time()}
         if ref:
             with contextlib.suppress(OSError, ValueError), open(ref, "rb") as file:
                 description["ref"] = json.load(file)

@@ -109,6 +109,13 @@ class Rule(NamedTuple):
     host_fault: bool = False
 
 
+class Notify(NamedTuple):
+    """The secret that holds a webhook's URL, and the events that are posted to it."""
+
+    url: str
+    on: tuple[str, ...]
+
+
 class Revision(NamedTuple):
     """A Plan that a run has had, by its digest, and the first attempt that ran it."""
 
@@ -171,6 +178,7 @@ class Plan(NamedTuple):
     commit: str | None = None
     snapshots_dir: str | None = None
     """Where the packs are kept for whoever repeats the run."""
+    notify: Notify | None = None
     debug: bool = False
     idle: float | None = None
     """Only a hold has it: for how long the nodes are kept while nothing runs."""

@@ -22,6 +22,7 @@ from ..protocol.control import Barrier, Pairing, StepResult
 from ..protocol.events import Exit, StepStart
 from ..protocol.failures import Fault, FaultError, Grade
 from ..protocol.plan import Step
+from ..protocol.verdicts import verdict_on
 from .outputs import Outputs, is_glob
 from .remembering import Remembering
 
@@ -107,7 +108,7 @@ class Steps:
         try:
             if run.force:
                 raise Ending
-            node.environment.absorb(self.execute(step, lambda: run.force))
+            node.environment.absorb(self.execute(step, lambda: run.force, self._with_result()))
             return
         except FaultError as error:
             fault = error.fault
@@ -119,6 +120,19 @@ class Steps:
             run.complain(fault)
         else:
             self._spool.note(f"{fault.failure.message}, after the run had failed")
+
+    def _with_result(self) -> dict[str, str]:
+        """The environment of a `finalize` step."""
+        node, directive = self._node, self._run.directive
+        requeues = directive.assignment.requeues if directive.assignment else 0
+        allowed = node.plan.requeues + (directive.past.suspensions if directive.past else 0)
+        verdict = verdict_on(directive.cause, 0, requeues, allowed)
+        return {
+            **node.environment.for_step(),
+            "TRAINCTL_RESULT": "requeued" if verdict.requeue else verdict.state,
+            "TRAINCTL_EXIT_CODE": str(verdict.exit_code),
+            "TRAINCTL_FAILURE": verdict.failure.message if verdict.failure else "",
+        }
 
     def execute(
         self,

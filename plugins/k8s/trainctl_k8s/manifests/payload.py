@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import base64
 import gzip
+import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
+
+import attrs
 
 from trainctl import Blob, Plan, Ref, UsageError
 from trainctl_k8s.client.kinds import CONFIG_MAP, SECRET, Json
 from trainctl_k8s.manifests import names
 from trainctl_k8s.manifests.options import KubernetesOptions
+from trainctl_k8s.manifests.pieces import KubernetesPiece
 
 PLAN_KEY = "plan.json"
 REF_KEY = "ref.json"
@@ -20,6 +24,11 @@ RESTARTS_KEY = "restarts.py"
 _AGENT_KEY = Path(names.AGENT).name
 _CAPACITY = 1000 * 1024  # of 1 MiB; the rest is for the ref and restarts.py
 _LONGEST_PLAIN_PLAN = 128 * 1024
+
+
+@attrs.frozen
+class Complete(KubernetesPiece):
+    """The mark of a job whose objects kubectl is to apply."""
 
 
 class Payload:
@@ -38,6 +47,13 @@ class Payload:
             )
         packs = list({blob.digest: blob for blob in plan.blobs if blob != plan.agent}.values())
         size = sum(blob.size for blob in packs)
+        self.is_complete = bool(plan.pieces_of(Complete))
+        if size > room and self.is_complete:
+            raise UsageError(
+                f"the code is {size // 1024:,} KiB packed, and the objects can hold only "
+                f"{room // 1024:,} KiB. List what the job does not need in .trainctlignore, or put "
+                "the code in the image and set `code: none`"
+            )
         if size > room and not plan.options.of(KubernetesOptions).workdir_claim:
             raise UsageError(
                 f"the code is {size // 1024:,} KiB packed, and only {room // 1024:,} KiB can "
@@ -49,7 +65,7 @@ class Payload:
         name = names.job_name(plan)
         # Each further object is one more request before any pod can start.
         fits = plan.agent.size + sum(blob.size for blob in self._inline) <= room
-        self.config_map_names = [name] if fits else [f"{name}-agent", name]
+        self.config_map_names = [name] if fits and not self.is_complete else [f"{name}-agent", name]
         """The first holds the agent, and the last all the rest."""
 
     @property
@@ -101,6 +117,13 @@ def secret(plan: Plan, values: Mapping[str, str] | None) -> Json:
         values = dict.fromkeys([*own, "TRAINCTL_TOKEN"], "")
     data = {name: _encoded(text.encode(errors="surrogateescape")) for name, text in values.items()}
     return SECRET.new(names.metadata(plan), immutable=True, data=data)
+
+
+def stated_secrets(plan: Plan) -> dict[str, str]:
+    """For complete objects: no value of the user's, and a token that follows from the plan."""
+    own = [secret.name for secret in plan.job.secrets if not secret.secret]
+    token = hashlib.sha256(b"token" + plan.to_json().encode()).hexdigest()
+    return {**dict.fromkeys(own, ""), "TRAINCTL_TOKEN": token}
 
 
 def pod_program(name: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import re
 import time
 from collections.abc import Mapping
@@ -14,7 +15,7 @@ from trainctl_k8s.client.api import Api, ApiError
 from trainctl_k8s.client.kinds import CONFIG_MAP, SECRET, Json, Kind, dig
 from trainctl_k8s.manifests import names
 from trainctl_k8s.manifests.merge import merged
-from trainctl_k8s.manifests.payload import Payload, secret
+from trainctl_k8s.manifests.payload import Payload, secret, stated_secrets
 from trainctl_k8s.run.handle import Handle, owner_reference
 from trainctl_k8s.run.kueue import queue_of
 
@@ -23,6 +24,8 @@ Part = tuple[Kind, Json]
 NOT_YET_SEEN = re.compile(r"must be created before|runtime '\S+' not found")
 """How Trainer's webhook, and Kueue's, say that their cache lacks an object."""
 
+_MOST_APPLIED = 250 * 1024
+"""A plain `kubectl apply` copies each object into its annotations, which hold 256 KiB."""
 _MULTIKUEUE = "kueue.x-k8s.io/multikueue"
 
 
@@ -97,6 +100,11 @@ class Submission:
         if self.uploader:
             head += "# A data mover first takes the code to workdir_claim.\n"
         objects = [body for _, body in self.shown()]
+        if self.payload.is_complete:
+            parts = (*self.workload.before, *self.owned(stated_secrets(self.plan)))
+            objects = [*(body for _, body in parts), self.workload.top]
+            is_large = any(len(json.dumps(body)) > _MOST_APPLIED for body in objects)
+            head = f"# Run {self.plan.run_id}: kubectl apply {'--server-side ' * is_large}-f FILE\n"
         return head + yaml.dump_all(objects, Dumper=Dumper, sort_keys=False, width=1 << 20)
 
     def send(self, job: Handle, secrets: Mapping[str, str], progress: Progress) -> None:
