@@ -21,6 +21,8 @@ test-examples: .venv/installed
 
 # A test's limit includes its wait for a turn at the lab's nodes.
 test-clusters: .venv/installed
+	tests/kit/install-programs
+	tests/kit/make-examples-venv
 	tests/lab/with-labs $(PYTEST) --timeout 900 -m "cluster and not matrix"
 
 faults: .venv/installed

@@ -115,3 +115,12 @@ def test_saying_where_it_resumes_is_no_step_and_the_way_back_loses_no_file(harne
     harness.await_files("ran-old-0-2", "ran-old-1-2")
     kept = Path(finish(harness, run_id)["output_dir"]).glob("**/node0/files-attempt*/model.pt")
     assert sorted(path.read_text() for path in kept) == ["0", "2"]
+
+
+def test_an_update_that_hangs_before_its_first_step_is_withdrawn(harness):
+    run_id = start(harness, start_timeout="10s")
+    eventually(lambda: harness.sandbox.status(run_id)["step"], "the old code's steps")
+    edit(harness, "new", "time.sleep(600)", start_timeout="10s")
+    assert "made no step within 10s" in harness.sandbox.cli("update", run_id).stderr
+    harness.await_files("ran-old-0-2", "ran-old-1-2")
+    finish(harness, run_id)

@@ -60,7 +60,8 @@ RULES = (
     Rule(
         name="mpi.peer_closed",
         pattern=r"mca_btl_tcp_frag_\w+: \w+ (failed|error)|MPI_ERR_PROC_ABORTED"
-        r"|communication peer process has unexpectedly disconnected",
+        r"|communication peer process has unexpectedly disconnected"
+        r"|PMIX ERROR: (ERROR|UNREACHABLE) in file",
         echo=True,
         advice="This rank lost a peer. The cause is in the log of the rank that ended first.",
     ),
@@ -73,8 +74,9 @@ def trainctl_environment(ctx: Context) -> Iterator[EnvVar]:
         return
     yield EnvVar("TRAINCTL_MPI_TOKEN", mode="token")
     if ctx.family == "local":
-        for name in ("OMPI_MCA_btl_tcp", "OMPI_MCA_oob_tcp", "PRTE_MCA_prte"):
-            yield EnvVar(f"{name}_if_include", "127.0.0.0/8", "default")
+        for part in ("btl", "oob"):
+            yield EnvVar(f"OMPI_MCA_{part}_tcp_if_include", "127.0.0.0/8", "default")
+        yield EnvVar("OMPI_MCA_coll", "^han", "default")  # It hangs if nodes share a host's name.
         yield EnvVar("OMPI_MCA_mpi_yield_when_idle", "1", "default")  # Its ranks share the cores.
 
 

@@ -16,6 +16,8 @@ import sys
 import time
 
 PORT = int(os.environ.get("TRAINCTL_ROLE_PORT", 0))
+NO_INTERFACE = 213
+"""The exit code of an Open MPI 5 daemon that can use none, and says nothing."""
 RANKS_FIRST = 2.0
 """Seconds. When a rank ends the world, its own exit is the better account of that."""
 
@@ -119,7 +121,9 @@ def main(folder: str) -> None:
     while not any(codes := [child.poll() for child in children]):
         time.sleep(0.2)  # After a clean end too, since a `required` service must stay.
     code = next(filter(None, codes))
-    if code > 0:
+    if code == NO_INTERFACE:
+        print("Open MPI's daemons could not reach each other; from 5 on, loopback is not enough")
+    elif code > 1:  # With 1, a rank has left unannounced, and the others would fail for that.
         time.sleep(RANKS_FIRST)
     sys.exit(code if code > 0 else 128 - code)
 

@@ -104,7 +104,7 @@ def start_head(facts: dict[str, Any]) -> None:
     flags += shlex.split(os.environ.get("TRAINCTL_RAY_HEAD_ARGS", ""))
     names = ("AUTOSCALER_METRIC_PORT", "DASHBOARD_METRIC_PORT")
     start(facts, flags, dict(zip(names, map(str, metrics))))
-    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", dashboard), 1):
+    if not any(re.fullmatch("--include-dashboard=(false|0)", flag, re.I) for flag in flags):
         node = os.environ["TRAINCTL_ARTIFACTS_DIR"].rpartition("/node")[2]
         where = os.environ["TRAINCTL_RUN_ID"] + f" --node {node}" * (node != "0")
         print(f"to open Ray's dashboard, run `trainctl forward {where} {dashboard}:8265`")
