@@ -105,6 +105,6 @@ def test_the_tail_is_that_of_the_whole_log_and_reads_little_of_it(tmp_path, seed
 
     ranks, count, files = choose.choice([(), (3,)]), choose.choice([0, 1, 10]), Counting(tmp_path)
     wanted = [x for own in lines.values() for x in own if ("[rank 3]" if ranks else "[rank") in x]
-    last = Selection(ranks, None).last(SpoolReader(files, [1] if ranks else None), count)
+    last = Selection(ranks, (), None).last(SpoolReader(files, [1] if ranks else None), count)
     assert last.lines.decode() == "".join(sorted(wanted)[len(wanted) - count :])
     assert files.read_bytes < 1 << 20

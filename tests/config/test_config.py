@@ -248,7 +248,7 @@ def test_the_schema_agrees_with_the_planner(sandbox):
         {"nodez": 1},
         {"nodes": "two"},
         {"time_limit": 90},
-        {"launcher": "mpi"},
+        {"launcher": "mpich"},
         {"setup": [{"rnu": "x"}]},
         {"backend": "slurm", "options": {"namespace": "x"}},
         {"backends": {"slurm": {"options": {"partiton": "x"}}}},

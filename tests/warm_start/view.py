@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 # Each run has its own, so they are given relative to the first.
-_PORTS = ("MASTER_PORT", "TRAINCTL_SPARE_PORT", "TRAINCTL_LEADER_PORT")
+_PORTS = ("MASTER_PORT", "TRAINCTL_ROLE_PORT", "TRAINCTL_SPARE_PORT", "TRAINCTL_LEADER_PORT")
 
 
 def _comparable(variables):

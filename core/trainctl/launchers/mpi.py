@@ -61,7 +61,7 @@ RULES = (
         name="mpi.peer_closed",
         pattern=r"mca_btl_tcp_frag_\w+: \w+ (failed|error)|MPI_ERR_PROC_ABORTED"
         r"|communication peer process has unexpectedly disconnected"
-        r"|PMIX ERROR: (ERROR|UNREACHABLE) in file",
+        r"|PMIX ERROR: (ERROR|UNREACHABLE) in file|An error occurred in Socket closed",
         echo=True,
         advice="This rank lost a peer. The cause is in the log of the rank that ended first.",
     ),
