@@ -4,7 +4,10 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from trainctl.actions.cleaning import clean
     from trainctl.actions.rendering import render_complete
+    from trainctl.actions.sweep import Sweep, cancel_on_exit, sweep
+    from trainctl.actions.usage import Usage, usage
     from trainctl.agent.protocol.layout import RunFolder
     from trainctl.agent.protocol.verdicts import Outcome
     from trainctl.amd import amd_gpus
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
         render,
         submit,
     )
+    from trainctl.config.targets import Target, list_targets
     from trainctl.errors import TrainctlError, UnreachableError, UsageError
     from trainctl.home import login_name, state_home
     from trainctl.hookspecs import hookimpl
@@ -39,7 +43,7 @@ if TYPE_CHECKING:
     from trainctl.model.job import Expand, Job
     from trainctl.model.leftovers import Cleaning, Leftover
     from trainctl.model.machine import Backend, Devices, GpuVendor, Machine, Options
-    from trainctl.model.plan import Context, Plan, Site
+    from trainctl.model.plan import After, Context, Plan, Site, Turn
     from trainctl.model.route import Route
     from trainctl.model.status import Event, Failure, RunInfo, Status
     from trainctl.nvidia import nvidia_gpus
@@ -62,6 +66,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AGENT_PYTHON_FLAGS",
+    "After",
     "Backend",
     "Blob",
     "Cleaning",
@@ -109,15 +114,22 @@ __all__ = [
     "Status",
     "Step",
     "Streams",
+    "Sweep",
+    "Target",
     "TrainctlError",
+    "Turn",
     "UnreachableError",
+    "Usage",
     "UsageError",
     "Wrapper",
     "amd_gpus",
+    "cancel_on_exit",
+    "clean",
     "find_run",
     "hold",
     "hookimpl",
     "list_runs",
+    "list_targets",
     "load_recipe",
     "login_name",
     "nvidia_gpus",
@@ -130,6 +142,8 @@ __all__ = [
     "render_template",
     "state_home",
     "submit",
+    "sweep",
+    "usage",
 ]
 
 # Cheapest first. A name is imported when it is first used, so that commands start quickly.
@@ -157,6 +171,10 @@ _MODULES = (
     "registry",
     "api",
     "amd",
+    "config.targets",
+    "actions.usage",
+    "actions.cleaning",
+    "actions.sweep",
     "actions.rendering",
 )
 

@@ -17,9 +17,9 @@ from trainctl.errors import TrainctlError, unknown
 _SECTIONS = {
     "Start a job": ("init", "plan", "render", "doctor", "run"),
     "Edit and try again": ("hold", "update", "rerun", "diff"),
-    "Watch runs": ("ls", "status", "logs", "why", "report"),
+    "Watch runs": ("ls", "status", "logs", "why", "report", "usage"),
     "Reach into a run": ("cp", "forward", "exec", "debug", "stacks", "cancel"),
-    "Other": ("bake", "clean", "plugins", "schema"),
+    "Other": ("bake", "clean", "targets", "plugins", "schema"),
 }
 _COMMANDS = [name for names in _SECTIONS.values() for name in names]
 

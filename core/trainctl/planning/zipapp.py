@@ -34,7 +34,9 @@ class Bytecode:
         return None
     def exec_module(module):
         code = modules.pop(module.__name__)
-        exec(compile(code, module.__name__, "exec") if isinstance(code, bytes) else code, vars(module))
+        if isinstance(code, bytes):
+            code = compile(code, module.__name__, "exec")
+        exec(code, vars(module))
 
 try:
     name = "bytecode-%s-%s" % (sys.implementation.cache_tag, sys.version_info.releaselevel)
@@ -97,7 +99,7 @@ def _with_bytecode(sources: Mapping[str, bytes]) -> dict[str, bytes]:
 def _solid(sources: Mapping[str, bytes]) -> dict[str, bytes]:
     """The same from any Python, and small enough for `kubectl apply`, as it packs as one text."""
     hook = {path: source for path, source in sources.items() if "/workers/hook/" in path}
-    modules = {_module(path): source for path, source in sources.items() if path not in hook}
+    modules = {_module(path): source for path, source in sources.items()}
     return {**hook, "__main__.py": _MAIN.replace("modules = {}", f"modules = {modules}").encode()}
 
 
