@@ -11,7 +11,7 @@ import attrs
 
 from trainctl.config.convert import Converter
 from trainctl.config.keys import Key, keys_of
-from trainctl.config.locks import Locks
+from trainctl.config.locks import Locks, is_within
 from trainctl.config.nodes import Node, merge
 from trainctl.config.roles import keys_from_roles, with_roles_filled_in
 from trainctl.errors import unknown
@@ -49,6 +49,12 @@ class Settled(NamedTuple):
     """The nodes that made the job, for their origins."""
     bindings: Mapping[str, Mount]
     locks: tuple[Locks, ...] = ()
+
+    def refuse_if_locked(self, flag: str, key: str) -> None:
+        """For a flag that overrules the key."""
+        for lock in (lock for one in self.locks for lock in one.locks):
+            if is_within(key, lock.name):
+                raise lock.refusal(flag, f"this changes {lock.name}")
 
 
 def layer_keys() -> dict[str, Key]:

@@ -34,3 +34,8 @@ class Locks(NamedTuple):
     skip: tuple[str, ...]
     later_plugins: frozenset[str]
     """Those that only later layers select."""
+
+
+def is_within(key: str, other: str) -> bool:
+    """Whether a dotted key is the other, or lies below it."""
+    return f"{key}.".startswith(f"{other}.")

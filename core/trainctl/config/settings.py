@@ -10,6 +10,7 @@ import attrs
 from trainctl.config.convert import Converter
 from trainctl.config.keys import Key, keys_of
 from trainctl.config.layers import Laid
+from trainctl.config.locks import is_within
 from trainctl.config.nodes import Node
 from trainctl.errors import UsageError
 from trainctl.model.job import Job
@@ -32,7 +33,14 @@ class Settings:
         values["mounts"] = _plain(laid.bindings)
         values["secrets"] = {one["name"]: {**one, "optional": None} for one in values["secrets"]}
         values["plugins"] = tuple(dict.fromkeys(values["plugins"]))
-        self._values = {**values, "options": self._typed(options.entries(), option_keys), **more}
+        # A job that chooses another scheduler or machine would otherwise shed a locked option.
+        given = options.entries()
+        values["options"] = {
+            name: converter.convert(node, Any, name)
+            for name, node in given.items()
+            if name not in option_keys and not node.is_null
+        } | self._typed(given, option_keys)
+        self._values = values | more
         self._leaves = [leaf for name in self._values for leaf in _leaves(name, self._values[name])]
 
     def value(self, key: str) -> Any:
@@ -63,14 +71,11 @@ class Settings:
         return values
 
 
-def is_within(key: str, other: str) -> bool:
-    return f"{key}.".startswith(f"{other}.")
-
-
 def _plain(value: Any) -> Any:
     """Without origins. A list stays one, as only untyped data such as a patch has any."""
     if attrs.has(type(value)):
-        fields = {name: getattr(value, name) for name in keys_of(type(value))}
+        kind: Any = type(value)
+        fields = {name: getattr(value, name) for name in keys_of(kind)}
         return {name: _plain(item) for name, item in fields.items() if item is not None}
     if isinstance(value, Mapping):
         return {name: _plain(item) for name, item in value.items()}

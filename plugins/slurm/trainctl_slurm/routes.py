@@ -45,6 +45,7 @@ _OPTIONS = (
     Route("options.gpu_type", "options.gres"),
     Route("options.cpus_per_node", "options.exclusive"),
     Route("time_limit", "options.requeue_on_time_limit"),
+    Route("options.ssh", "options.ssh_args"),
     Route("mounts", "options.mounts"),
     Route("image", "options.container", lambda runtime: [runtime] * (runtime == "none")),
 )

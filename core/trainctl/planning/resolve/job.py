@@ -11,7 +11,6 @@ import attrs
 from trainctl.config.layers import Settled, settle
 from trainctl.config.nodes import from_python
 from trainctl.config.recipe import Recipe
-from trainctl.config.settings import is_within
 from trainctl.errors import UsageError
 from trainctl.model.job import Expand, Job, Source
 from trainctl.model.machine import LOCAL, Options
@@ -50,11 +49,8 @@ class Resolved(NamedTuple):
     def refuse_if_locked(self, flag: str, *keys: str) -> None:
         """For a flag that overrules those keys, if they are set."""
         for key in keys:
-            if operator.attrgetter(key)(self.job) is None:
-                continue
-            for lock in (lock for one in self.settled.locks for lock in one.locks):
-                if is_within(key, lock.name):
-                    raise lock.refusal(flag, f"this changes {lock.name}")
+            if operator.attrgetter(key)(self.job) is not None:
+                self.settled.refuse_if_locked(flag, key)
 
 
 def resolve(

@@ -13,11 +13,11 @@ from typing import Any
 from trainctl.config.convert import Converter
 from trainctl.config.keys import Key, branches, is_class, is_map, item_of, keys_of
 from trainctl.config.layers import STEP_LISTS, Laid, Layer, Settled, lay, layer_keys
-from trainctl.config.locks import Lock, Locks
+from trainctl.config.locks import Lock, Locks, is_within
 from trainctl.config.nodes import Node
 from trainctl.config.overrides import nest
 from trainctl.config.roles import keys_from_roles
-from trainctl.config.settings import Settings, is_within
+from trainctl.config.settings import Settings
 from trainctl.errors import UsageError, nearest, unknown
 from trainctl.model.items import Step
 from trainctl.model.machine import LOCAL
