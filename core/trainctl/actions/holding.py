@@ -91,7 +91,8 @@ def await_nodes(hold: Tracker) -> Iterator[Update]:
 def prepare(hold: Tracker, written: Written, catalog: Catalog, progress: Progress) -> Tracker:
     """Start the recipe's steps up to `setup`, as a run of which no record is kept."""
     host = Host(hold, catalog, is_new=True)
-    plan = host.plan(resolve_written(written, catalog), hold.info.output_dir)
+    resolved = resolve_written(written, catalog).with_keys(notify=None)
+    plan = host.plan(resolved, hold.info.output_dir)
     review(plan, catalog.registry)
     steps = {phase: plan.steps.get(phase, ()) for phase in _UP_TO_SETUP}
     plan = attrs.evolve(plan, steps={**steps, _UP_TO_SETUP[-1]: (*steps[_UP_TO_SETUP[-1]], _READY)})
