@@ -18,7 +18,7 @@ exit "${2:-0}"
 
 
 @pytest.fixture
-def harness(request, sandbox):
+def harness(request, sandbox, monkeypatch):
     """On `local`, or on the scheduler that the test names. Its recipe runs `GATED`."""
     sandbox.write("gated.sh", GATED)
     sandbox.recipe(run=["bash", "gated.sh"])
@@ -31,5 +31,6 @@ def harness(request, sandbox):
         made = SlurmHarness(sandbox, request.getfixturevalue("slurm_lab"), cpus_per_node=1)
         if kind == "ssh":
             made.through_ssh()
+        monkeypatch.setenv("PATH", sandbox.env["PATH"])  # The API must find the lab's Slurm too.
         yield made
         made.close()

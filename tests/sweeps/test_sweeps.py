@@ -4,7 +4,7 @@ import signal
 import pytest
 
 import trainctl
-from trainctl.actions.sweep import cancel_on_exit, sweep
+from trainctl import cancel_on_exit, sweep
 from trainctl.planning.resolve.written import Written
 from trainctl.planning.sweeps import expand
 from trainctl.testing import eventually
@@ -99,7 +99,8 @@ def test_a_chain_is_cancelled_after_a_run_that_does_not_succeed(harness, ending)
         return trainctl.submit(trainctl.plan(recipe, target=TARGET, args=args, after=after))
 
     # Its workers exit with 0 when they are told to stop.
-    harness.sandbox.write("gated.sh", "trap 'exit 0' TERM\n" + open_gated(harness))
+    script = harness.sandbox.project / "gated.sh"
+    script.write_text("trap 'exit 0' TERM\n" + script.read_text())
     first = start("first", 7)
     second = start("second", after=first)
     third = start("third", after=second)
@@ -112,10 +113,6 @@ def test_a_chain_is_cancelled_after_a_run_that_does_not_succeed(harness, ending)
     late = harness.run("--after", first.id, "--detach", "--", "late", code=143)
     assert f"was cancelled: run {first.id} did not succeed" in late.stderr
     assert [path.name for path in harness.shared.glob("started-*")] == ["started-first"]
-
-
-def open_gated(harness):
-    return (harness.sandbox.project / "gated.sh").read_text()
 
 
 @pytest.mark.cluster

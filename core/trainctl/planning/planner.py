@@ -87,6 +87,7 @@ def name_run(
 ) -> Plan:
     """The Plan of one run. Hooks see its id, so they are asked anew for every run."""
     if debug:  # A rank that waits for its user has not hung.
+        resolved.refuse_if_locked("--debug", "hang_timeout", "progress.timeout")
         progress = attrs.evolve(resolved.job.progress, timeout=None)
         resolved = resolved.with_keys(hang_timeout=None, progress=progress)
     settled, place, offline = resolved.settled, resolved.place, staging.offline
