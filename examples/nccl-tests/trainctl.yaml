@@ -14,5 +14,5 @@ time_limit: 30m
 backends:
   gke_a4x:
     options: {machine: a4x-highgpu-4g}
-  aws_trn:
+  k8s:
     options: {machine: p5.48xlarge}

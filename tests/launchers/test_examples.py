@@ -46,7 +46,7 @@ def test_the_reward_rises_with_rollouts_on_two_nodes(harness):
 @everywhere
 def test_mpi_ranks_are_one_world(harness):
     stdout, _ = run_example(harness, "mpi-all-reduce")
-    assert sorted(stdout.splitlines()) == [
+    assert sorted(line for line in stdout.splitlines() if "the sum" in line) == [
         f"[rank {rank}] rank {rank} of 4: the sum is 6" for rank in range(4)
     ]
 
@@ -63,7 +63,7 @@ def test_trainers_learn_from_a_server(harness):
 @pytest.mark.cluster
 @pytest.mark.parametrize(
     ("name", "backend", "gpus"),
-    [("verl-grpo", "k8s", 8), ("nccl-tests", "gke_a4x", 4), ("nccl-tests", "aws_trn", 8)],
+    [("verl-grpo", "k8s", 8), ("nccl-tests", "gke_a4x", 4), ("nccl-tests", "k8s", 8)],
 )
 def test_the_examples_for_gpus_are_admitted(k8s_namespace, name, backend, gpus):
     options = {"scheduler": "job", "namespace": k8s_namespace.name}

@@ -96,15 +96,23 @@ def start(facts: dict[str, Any], flags: list[str], variables: dict[str, str]) ->
         fail("`ray start` failed", ["ray/gcs_server.err", "ray/raylet.err", "ray-start.log"])
 
 
+def is_installed(module: str) -> bool:
+    """This program itself runs without the image's packages."""
+    test = f"import importlib.util as u; raise SystemExit(not u.find_spec('{module}'))"
+    return not subprocess.call(["python3", "-c", test])
+
+
 def start_head(facts: dict[str, Any]) -> None:
     dashboard, client, *metrics = free_ports(4)
     flags = ["--head", f"--port={os.environ['TRAINCTL_ROLE_PORT']}"]
     flags += ["--dashboard-host=127.0.0.1", f"--dashboard-port={dashboard}"]
-    flags += [f"--ray-client-server-port={client}"]
+    # A plain `pip install ray` has neither its client's server nor its dashboard.
+    flags += [f"--ray-client-server-port={client}"] * is_installed("grpc")
     flags += shlex.split(os.environ.get("TRAINCTL_RAY_HEAD_ARGS", ""))
     names = ("AUTOSCALER_METRIC_PORT", "DASHBOARD_METRIC_PORT")
     start(facts, flags, dict(zip(names, map(str, metrics))))
-    if not any(re.fullmatch("--include-dashboard=(false|0)", flag, re.I) for flag in flags):
+    is_off = any(re.fullmatch("--include-dashboard=(false|0)", flag, re.I) for flag in flags)
+    if not is_off and is_installed("aiohttp"):
         node = os.environ["TRAINCTL_ARTIFACTS_DIR"].rpartition("/node")[2]
         where = os.environ["TRAINCTL_RUN_ID"] + f" --node {node}" * (node != "0")
         print(f"to open Ray's dashboard, run `trainctl forward {where} {dashboard}:8265`")
