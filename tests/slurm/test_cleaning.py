@@ -9,7 +9,6 @@ import pytest
 import trainctl
 from trainctl.testing import eventually
 from trainctl.testing.harness import TARGET
-from trainctl.testing.scripts import FOREVER, READY
 
 pytestmark = pytest.mark.cluster
 
@@ -31,8 +30,9 @@ def clean(**how):
     return {(item.kind, item.name) for item in trainctl.clean(0, target=TARGET, **how)}
 
 
-def test_ended_jobs_go_and_their_results_stay(harness, caplog):
+def test_ended_jobs_go_and_their_results_stay(harness, caplog, monkeypatch):
     box = harness.sandbox
+    monkeypatch.setenv("PATH", box.env["PATH"])
     failed, its_packs = submit(harness, "echo step 1; echo step 2; echo bad batch; exit 42")
     strays, _ = submit(harness, "true")
     unstored, needed = submit(harness, "echo its output folder is removed")
@@ -83,7 +83,7 @@ def test_a_submission_under_way_and_a_hold_keep_the_packs(harness, caplog):
     assert ("job folder", ended.id) in cleaned[0]
     assert run.wait().state == "succeeded"
 
-    harness.sandbox.recipe(run=f"{READY}; {FOREVER}")
+    harness.sandbox.recipe(run="true")
     held = harness.sandbox.cli("hold", "-t", TARGET, "--for", "10m", code=0).stdout.strip()
     before = packs(harness)
     assert clean(remove=True) == {("job folder", run.id)} and packs(harness) == before

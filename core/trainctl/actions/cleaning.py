@@ -13,6 +13,7 @@ from trainctl.model.machine import LOCAL
 from trainctl.runs import cleaning
 from trainctl.runs.catalog import Catalog, Place
 from trainctl.runs.filtering import RunFilter
+from trainctl.runs.survey import survey
 from trainctl.runs.tracker import Tracker
 
 if TYPE_CHECKING:
@@ -59,13 +60,13 @@ def leftovers(catalog: Catalog, age: float, *, everyone: bool, remove: bool) -> 
 
 def _ended(catalog: Catalog, before: float, everyone: bool) -> Iterator[Tracker]:
     """Looking also keeps each result in its record, while the cluster still knows it."""
-    for run in catalog.matching(RunFilter(mine=not everyone), stored=True):
-        if run.info.created >= before:
-            continue
+    runs = catalog.matching(RunFilter(mine=not everyone), stored=True)
+    for seen in survey((run for run in runs if run.info.created < before), catalog.warn):
+        run, status = seen.run, seen.status
         try:
-            status = run.look()
+            status = run.look() if status.done and seen.is_partial else status
         except TrainctlError as error:
-            catalog.warn(f"run {run.info.id} is kept, as it may be live: {error}")
+            catalog.warn(f"run {run.info.id} is kept, as its result cannot be read: {error}")
             continue
         is_guest = status.hold and not status.is_hold
         if status.done and not is_guest and (status.ended or status.last_output or 0) < before:

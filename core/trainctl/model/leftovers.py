@@ -17,7 +17,7 @@ class Cleaning:
     ended: Sequence[tuple[RunInfo, Mapping[str, Any]]]
     """The runs whose leftovers may go, with their refs. Some may have none any more."""
     before: float
-    """Code that has been used since this time stays."""
+    """Code that has been used since this time stays, as does a job that has ended since."""
     everyone: bool = False
     """Code may go even if nothing shows that it is this user's."""
     remove: bool = False

@@ -27,13 +27,15 @@ _warn = logging.getLogger("trainctl").warning
 def clean(host: LoginHost, options: SlurmOptions, cleaning: Cleaning) -> Iterator[Leftover]:
     """Job folders are private, so it only ever takes the user's own."""
     workdir = workdir_on(host, options)
-    own = _fields(
+    old = _fields(
         host,
         f"for folder in {quote(workdir)}/jobs/*; do\n"
-        '    if [[ -O $folder && -e $folder/run.json ]]; then printf "%s\\0" "$folder"; fi\n'
+        "    [[ -O $folder && -e $folder/run.json ]] || continue\n"
+        f'    new=$(find "$folder"/{{slurm.log,cancelled}} -newermt @{cleaning.before:f} || :)\n'
+        '    [[ $new ]] || printf "%s\\0" "$folder"\n'
         "done",
     )
-    folders, live, gone = set(own), _live_jobs(host), set()
+    folders, live, gone = set(old), _live_jobs(host), set()
     for info, ref in cleaning.ended:
         if ref.get("folder") not in folders or ref.get("cluster") != host.cluster:
             continue
@@ -66,17 +68,19 @@ def _live_jobs(host: LoginHost) -> str:
 def _require_stored_result(job: SlurmJob) -> None:
     """Without the folder, the run must still have the same result, for anyone."""
 
-    def last_word(events: Sequence[Event]) -> tuple[bool, float]:
-        verdicts = (event for event in events if event["type"] == "verdict")
-        return max(((bool(v.get("agreed")), v.get("attempt", 0)) for v in verdicts), default=none)
-
-    none = (False, -1)
     folder, shared = quote(job.folder), quote(job.shared)
     if job.host.run(f"[[ -s {shared}/run.json || ! -s {folder}/job-id ]]").code:
         raise TrainctlError("an older trainctl started it, and kept its result only there")
     own, stored = (EventReader(files).read() for files in (spool_of(job), artifacts_of(job)))
-    if last_word(stored) < last_word(own):
+    if _last_word(stored) < _last_word(own):
         raise TrainctlError(f"its result is there, and not in {job.artifacts}")
+
+
+def _last_word(events: Sequence[Event]) -> tuple[int, bool]:
+    """The latest attempt that has a verdict, and whether all agreed on it."""
+    verdicts = (event for event in events if event["type"] == "verdict")
+    found = ((each.get("attempt", 0), bool(each.get("agreed"))) for each in verdicts)
+    return max(found, default=(-1, False))
 
 
 def _job_folder(job: SlurmJob, run_id: str) -> Leftover:

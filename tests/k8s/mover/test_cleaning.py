@@ -42,15 +42,15 @@ def clean(**how):
 @pytest.mark.parametrize(
     "scheduler", ["job", *(pytest.param(name, marks=pytest.mark.matrix) for name in SCHEDULERS[1:])]
 )
-def test_only_ones_own_ended_jobs_go_and_their_results_stay(cluster, scheduler):
+def test_only_ones_own_ended_jobs_go_and_their_results_stay(cluster, scheduler, monkeypatch):
     harness = cluster(scheduler, storage=False)
     space, box = harness.namespace, harness.sandbox
     harness.configure(workdir_claim=space.claim(), mover_image=space.lab.image)
     harness.act_as_documented()
-    box.env["LOGNAME"] = "bob"
+    monkeypatch.setenv("LOGNAME", "bob")
     new_code(harness)
     bobs, bobs_packs = submit(harness, "true")
-    box.env["LOGNAME"] = "alice"
+    monkeypatch.setenv("LOGNAME", "alice")
     new_code(harness)
     failed, its_packs = submit(harness, "echo step 1; echo step 2; echo bad batch; exit 42")
     new_code(harness)

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 
 from trainctl import Cleaning, Leftover, TrainctlError
 from trainctl_k8s.client.api import Api
+from trainctl_k8s.client.kinds import dig, epoch
 from trainctl_k8s.manifests.options import KubernetesOptions
 from trainctl_k8s.mover.finding import claim_reader, in_events
 from trainctl_k8s.mover.stored_runs import StoredRuns
 from trainctl_k8s.mover.unused_packs import unused_packs
 from trainctl_k8s.run.address import Address
-from trainctl_k8s.run.handle import Handle
+from trainctl_k8s.run.handle import Handle, final_condition
 from trainctl_k8s.run.observe import assess
 
 _warn = logging.getLogger("trainctl").warning
@@ -28,6 +29,8 @@ def clean(
     gone = []
     for job in (job for job in present if job.address.run_id in going):
         try:
+            if _end_of(job) >= cleaning.before:
+                continue
             _remove(job, stored, really=cleaning.remove)
         except TrainctlError as error:
             _warn("the job of run %s is kept: %s", job.address.run_id, error)
@@ -56,6 +59,12 @@ def clean(
         )
     except TrainctlError as error:
         _warn("the packs on the claim %s are kept: %s", options.workdir_claim, error)
+
+
+def _end_of(job: Handle) -> float:
+    """By its controller, as agents that were killed left no time. 0 if it does not say."""
+    when = dig(final_condition(job.top()), "lastTransitionTime")
+    return epoch(when) if when else 0
 
 
 def _remove(job: Handle, stored: StoredRuns, *, really: bool) -> None:
