@@ -89,7 +89,7 @@ def _job_folder(job: SlurmJob, run_id: str) -> Leftover:
         job.host,
         f"cd {quote(job.folder)}\nshopt -s dotglob\n"
         "for name in *; do\n"
-        '    if [[ $name != spool && $(find ./"$name" -mindepth 1 -type f -print -quit) ]]\n'
+        '    if [[ $name != spool* && $(find ./"$name" -mindepth 1 -type f -print -quit) ]]\n'
         '    then size=; else size=$(du -sb ./"$name" | cut -f1); fi\n'
         '    printf "%s\\0" "$name" "$size"\n'
         "done",
