@@ -34,7 +34,10 @@ __all__ = [
 
 def render(plan: Plan, *, registry: Registry | None = None) -> str:
     """What `submit` would send, less the values of secrets."""
-    return (registry or Registry()).scheduler(plan.scheduler).render(plan).text
+    from trainctl.planning.hooks.review import render_reviewed
+
+    registry = registry or Registry()
+    return render_reviewed(plan, registry.scheduler(plan.scheduler), registry).text
 
 
 def submit(

@@ -31,7 +31,7 @@ from trainctl import (
     UsageError,
 )
 from trainctl_k8s.client.api import Api, ApiError
-from trainctl_k8s.client.kinds import CONFIG_MAP, SECRET, Json
+from trainctl_k8s.client.kinds import CONFIG_MAP, SECRET, Json, epoch
 from trainctl_k8s.manifests import devices, names
 from trainctl_k8s.manifests.gang import gang_pieces
 from trainctl_k8s.manifests.merge import merged
@@ -246,7 +246,9 @@ class KubernetesScheduler(Scheduler):
             raise
         for item in items:
             if run := described_run(api, run_annotation_on(item), name=item["metadata"]["name"]):
-                yield run
+                # What `render --complete` printed does not know when it would be applied.
+                created = run[0].created or epoch(item["metadata"]["creationTimestamp"])
+                yield attrs.evolve(run[0], created=created), run[1]
 
     def _metadata(self, plan: Plan) -> Json:
         labels, annotations = given_metadata(plan, "job")

@@ -68,7 +68,7 @@ def _in_rounds(host: LoginHost, refs: dict[int, Ref]) -> dict[int, Seen]:
         for index in refs.keys() - seen.keys():
             job = SlurmJob(_Replay(host, answers), refs[index], asked_with=ids)
             try:
-                seen[index] = Observer(job).observe()
+                seen[index] = Observer(job, refs[index].get("after")).observe()
             except _Unanswered as waiting:
                 questions.add(waiting.question)
             except TrainctlError as error:
