@@ -24,7 +24,7 @@ def test_200_runs_take_as_many_requests_as_5_and_say_who_cancelled(cluster, sche
     harness = cluster(scheduler)
     sandbox, runs = harness.sandbox, []
     for script in ("true", "exit 3", f"{READY}; {FOREVER}"):
-        sandbox.recipe(run=script, launcher="none", labels={"team": "a"})
+        sandbox.recipe(run=script, labels={"team": "a"})
         runs.append(harness.launch())
     harness.configure(node_selector={"no": "such"}, stuck_timeout="1h")
     succeeded, failed, running, stuck = *runs, harness.launch()

@@ -20,9 +20,9 @@ pytestmark = pytest.mark.cluster
 def test_200_runs_take_as_many_commands_as_5_and_say_who_cancelled(harness, monkeypatch):
     sandbox = harness.sandbox
     harness.through_ssh()
-    sandbox.recipe(run="exit 3", launcher="none")
+    sandbox.recipe(run="exit 3")
     failed = harness.submit()
-    sandbox.recipe(run=f"{READY}; {FOREVER}", launcher="none", labels={"team": "a"})
+    sandbox.recipe(run=f"{READY}; {FOREVER}", labels={"team": "a"})
     running = harness.submit()
     harness.configure(sbatch_args=["--hold"])
     held, dropped = harness.submit(), harness.submit()
