@@ -11,7 +11,7 @@ from datetime import datetime
 
 from trainctl.agent.logs.cpu_limit import TooSlow, cpu_limit
 from trainctl.agent.logs.step_formats import SEARCHED, Reading, StepCounter, plain, read_line
-from trainctl.agent.protocol.events import STAMP_LENGTH, Bar, Event, PhaseStart, Progress
+from trainctl.agent.protocol.events import STAMP_LENGTH, Bar, Event, Held, PhaseStart, Progress
 from trainctl.report.metrics import Metrics, Source, compile_pattern, numbers_in
 from trainctl.report.steps import AttemptSteps, Steps
 from trainctl.report.thinning import Moments
@@ -88,7 +88,8 @@ class LogDigest:
         return {attempt: steps for attempt, steps in found.items() if steps.last[0]}
 
     def _read_events(self, events: Sequence[Event]) -> None:
-        self._events.update((event, None) for event in events if not isinstance(event.body, Bar))
+        kept = (event for event in events if not isinstance(event.body, Bar | Held))
+        self._events.update(dict.fromkeys(kept))
         started = self._workers_started
         for event, start in of_kind(PhaseStart, events):
             if start.phase == "train":

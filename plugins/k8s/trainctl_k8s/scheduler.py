@@ -38,7 +38,7 @@ from trainctl_k8s.manifests.merge import merged
 from trainctl_k8s.manifests.mover_job import mover_template
 from trainctl_k8s.manifests.options import KubernetesOptions
 from trainctl_k8s.manifests.owned import owned_objects
-from trainctl_k8s.manifests.payload import Payload
+from trainctl_k8s.manifests.payload import Complete, Payload
 from trainctl_k8s.manifests.pieces import FAMILY, RestartOnFailure
 from trainctl_k8s.manifests.placement import queue_labels, topology_annotations
 from trainctl_k8s.manifests.pod_template import Wiring, artifacts_dir, given_metadata, pod_template
@@ -130,6 +130,9 @@ class KubernetesScheduler(Scheduler):
             data=submission,
             warnings=tuple(warnings),
         )
+
+    def render_complete(self, plan: Plan) -> Request:
+        return self.render(attrs.evolve(plan, pieces=(*plan.pieces, Complete())))
 
     def submit(
         self, plan: Plan, request: Request, secrets: Mapping[str, str], progress: Progress
