@@ -16,7 +16,6 @@ from trainctl.model.job import Expand, Job, Source
 from trainctl.model.machine import LOCAL, Options
 from trainctl.planning.resolve.backend_layers import gather
 from trainctl.planning.resolve.command import worker_command
-from trainctl.planning.resolve.locking import check_locks
 from trainctl.planning.resolve.place import Place, choose_place
 from trainctl.planning.resolve.written import Written
 from trainctl.registry import Registry
@@ -69,10 +68,14 @@ def resolve(
         gathered.site, gathered.own, recipe.root, local=place.scheduler.family == LOCAL
     )
     words, name = _words(args, recipe), gathered.backend.value.name
-    locks = check_locks(gathered, place, settled, words, recipe.root, registry)
+    if any(one.locks() for one in gathered.lineage):
+        from trainctl.planning.resolve.locking import check_locks
+
+        locks = check_locks(gathered, place, settled, words, recipe.root, registry)
+        settled = settled._replace(locks=locks)
     return Resolved(
         job=without_logins(settled.job),
-        settled=settled._replace(locks=locks),
+        settled=settled,
         place=place,
         backend=name,
         target=gathered.target,

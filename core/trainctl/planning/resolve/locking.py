@@ -54,8 +54,6 @@ def check_locks(
     registry: Registry,
 ) -> tuple[Locks, ...]:
     """Gives the locks of each target in the lineage that has any."""
-    if not any(one.locks() for one in gathered.lineage):
-        return ()
     converter = Converter(local=place.scheduler.family == LOCAL)
     keys, backend = place.option_keys, gathered.backend.value.name
     flags = [nest(key, value, keys) for key, value in gathered.option_flags.items()]
