@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from trainctl import builtin
 from trainctl.config.layers import Settled
 from trainctl.model.job import PLUGIN_LAUNCHERS
@@ -13,7 +15,7 @@ from trainctl.registry import Hooks, Registry
 def select_plugins(
     place: Place, machine: Machine, settled: Settled, registry: Registry
 ) -> list[Hooks]:
-    selected = {builtin.NAME: Hooks(builtin.NAME, *builtin.HOOK_MODULES, trusted=True)}
+    selected = {builtin.NAME: _core_hooks()}
     names = [*place.plugins, place.machine_plugin]
     launchers = [name for name in PLUGIN_LAUNCHERS if name in settled.job.launchers]
     # Before the machine's own plugin, which must have the last word even if it is the backend's.
@@ -22,3 +24,9 @@ def select_plugins(
         if name and name not in selected:
             selected[name] = registry.hooks(name)
     return list(selected.values())
+
+
+@functools.cache
+def _core_hooks() -> Hooks:
+    """Made once, as a sweep would spend a third of its planning on them."""
+    return Hooks(builtin.NAME, *builtin.HOOK_MODULES, trusted=True)
