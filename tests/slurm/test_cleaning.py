@@ -9,6 +9,7 @@ import pytest
 import trainctl
 from trainctl.testing import eventually
 from trainctl.testing.harness import TARGET
+from trainctl.testing.scripts import AWAIT_GO, READY
 
 pytestmark = pytest.mark.cluster
 
@@ -88,3 +89,24 @@ def test_a_submission_under_way_and_a_hold_keep_the_packs(harness, caplog):
     before = packs(harness)
     assert clean(remove=True) == {("job folder", run.id)} and packs(harness) == before
     assert f"run {held} is a hold" in caplog.text
+
+
+@pytest.mark.matrix
+def test_a_lost_host_comes_first_even_after_cleaning(harness):
+    box = harness.sandbox
+    box.recipe(nodes=2, requeues=1, run=f"{READY}; {AWAIT_GO}")
+    run_id = harness.submit()
+    harness.await_files("ready0", "ready1")
+    harness.kill_agent(run_id, 1)
+    eventually(lambda: box.status(run_id)["failures"], "the loss to be noticed")
+    (harness.shared / "go").touch()
+    (lost,) = box.wait(run_id)["blamed"]
+    eventually(lambda: not harness.queued(), "the job to end")
+    assert run_id in box.cli("clean", "-t", TARGET, "--older-than", "0s", "-y", code=0).stdout
+
+    box.env["TRAINCTL_HOME"] = str(box.root / "elsewhere")
+    first, *others = json.loads(box.cli("usage", "-t", TARGET, "--by=host", "--json").stdout)
+    (owner,) = json.loads(box.cli("usage", "-t", TARGET, "--json").stdout)
+    assert (first["group"], first["blamed"], first["failures"]) == (lost, 1, 1)
+    assert others and all(row["group"] and not row["failures"] for row in others)
+    assert sum(row["node_hours"] for row in (first, *others)) == pytest.approx(owner["node_hours"])
