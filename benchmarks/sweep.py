@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import subprocess
 import sys
 
@@ -19,17 +20,8 @@ def measure() -> list[Figure]:
         box.recipe(name=name, run="true", backend="slurm", options=options)
         box.write("bare.sh", f"#!/bin/bash\n#SBATCH --hold --job-name={name}\ntrue\n")
         values = ",".join(map(str, range(RUNS)))
-        ours = [
-            sys.executable,
-            "-m",
-            "trainctl",
-            "run",
-            "-d",
-            "--sweep",
-            f"n={values}",
-            "--",
-            "{n}",
-        ]
+        sweep = ["--sweep", f"n={values}", "--", "{n}"]
+        ours = [sys.executable, "-m", "trainctl", "run", "--detach", *sweep]
         bare = ["bash", "-ec", f"for n in {{1..{RUNS}}}; do sbatch bare.sh $n; done"]
 
         def trial(command: list[str]) -> float:
@@ -37,8 +29,9 @@ def measure() -> list[Figure]:
                 return timed(command, box)
             finally:
                 subprocess.run([LAB_BIN / "scancel", f"--name={name}"], check=True)
+                shutil.rmtree(box.state / "runs", ignore_errors=True)  # Their jobs are gone.
 
-        theirs, now = medians(lambda: trial(bare), lambda: trial(ours), rounds=3)
+        theirs, now = medians(lambda: trial(bare), lambda: trial(ours), rounds=5)
     detail = f"{now:.2f} s against {theirs:.2f} s"
     return [
         Figure(f"Slurm: a sweep of {RUNS} / bare sbatch calls", now / theirs, 1.5, detail=detail)

@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import shlex
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from trainctl.home import state_home
+
+if TYPE_CHECKING:
+    import jinja2
 
 
 def render_template(package: str, name: str, /, **values: Any) -> str:
     """Fill in `templates/<name>` of a package. HTML is escaped; `| quote` makes one shell word."""
+    environment = _environment(package, state_home() / "cache" / "templates")
+    return environment.get_template(name).render(values)
+
+
+@functools.lru_cache(maxsize=16)
+def _environment(package: str, cache: Path) -> jinja2.Environment:
     import jinja2
 
-    cache = state_home() / "cache" / "templates"
     with contextlib.suppress(OSError):
         if cache.parent.is_dir():
             cache.mkdir(mode=0o700, exist_ok=True)
@@ -30,4 +40,4 @@ def render_template(package: str, name: str, /, **values: Any) -> str:
         keep_trailing_newline=True,
     )
     environment.filters["quote"] = lambda value: shlex.quote(str(value))
-    return environment.get_template(name).render(values)
+    return environment

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from trainctl_slurm.job import SlurmJob
     from trainctl_slurm.login import LoginHost
     from trainctl_slurm.observer import Observer
+    from trainctl_slurm.submit import Submitter
 
 
 class SlurmScheduler(Scheduler):
@@ -45,6 +46,7 @@ class SlurmScheduler(Scheduler):
     def __init__(self) -> None:
         self._hosts: dict[tuple[str | None, ...], LoginHost] = {}
         self._observers: dict[tuple[str | None, str], Observer] = {}
+        self._submitters: dict[LoginHost, Submitter] = {}
 
     def site(self, job: Job, machine: Machine, options: Options, *, offline: bool) -> Site:
         from concurrent.futures import ThreadPoolExecutor
@@ -66,9 +68,12 @@ class SlurmScheduler(Scheduler):
     def submit(
         self, plan: Plan, request: Request, secrets: Mapping[str, str], progress: Progress
     ) -> Ref:
-        from trainctl_slurm.submit import submit
+        from trainctl_slurm.submit import Submitter
 
-        return submit(self._host(plan.options), plan, request, secrets, progress)
+        host = self._host(plan.options)
+        return self._submitters.setdefault(host, Submitter(host)).submit(
+            plan, request, secrets, progress
+        )
 
     def observe(self, ref: Ref) -> Observation:
         from trainctl_slurm.observer import Observer

@@ -17,44 +17,62 @@ from trainctl_slurm.containers import runtime_of
 from trainctl_slurm.job import SlurmJob
 from trainctl_slurm.login import LoginHost
 from trainctl_slurm.options import SlurmOptions
-from trainctl_slurm.shared_record import MARKERS, shared_folder
+from trainctl_slurm.shared_record import MARKERS
 from trainctl_slurm.shell import Input, Reply
 
 # They exist from the start and are written in place, as NFS remembers that a file was missing.
 _EMPTY_AT_FIRST = ("stop", "leader", "slurm.log", *MARKERS)
 _PAUSES = (0, 1, 2, 4)
+_CHECK_LASTS = 60
+_STAGED = "@trainctl:staged"
+_SUBMITTED = "Submitted batch job ([0-9]+)( on cluster [A-Za-z0-9_.-]+)?"  # for Python and bash
 
 
-def submit(
-    host: LoginHost, plan: Plan, request: Request, secrets: Mapping[str, str], progress: Progress
-) -> Ref:
-    job, folder = SlurmJob(host, request.ref), request.ref["folder"]
-    whereabouts = {name: request.ref[name] for name in ("artifacts", "cluster", "after")}
-    files = {
-        "job.sh": request.text,
-        "exec.sh": request.data,
-        "plan.json": plan.to_json(),
-        "secrets.json": json.dumps(dict(secrets)),
-        "run.json": json.dumps({**plan.info.to_json(), **whereabouts}),
-        **dict.fromkeys(_EMPTY_AT_FIRST, ""),
-    }
-    host.check(
-        f"mkdir -p {quote(plan.site.storage or '')}/{{blobs,jobs,runs}}\n"
-        f"mkdir -m 700 {quote(folder)} {quote(folder)}/spool\n"
-        f"mkdir {quote(shared_folder(folder))}",
-        "write to `workdir`",
-    )
-    try:
-        missing = _missing_blobs(host, plan, folder)
-        host.check(
-            f"cd {quote(folder)}\ntar -xmf - --no-same-owner",
-            f"copy the job to {folder}",
-            _archive(files, missing, progress),
-        )
-        return {**request.ref, "job": _sbatch(job, plan, missing)}
-    except BaseException as error:
-        _withdraw(job, plan, error)
-        raise
+class Submitter:
+    """It sends jobs through one login host. After a sweep's first, each takes one round trip."""
+
+    def __init__(self, host: LoginHost) -> None:
+        self._host = host
+        self._checked: tuple[Plan, float] | None = None
+        """The last plan whose blobs were checked, and when."""
+
+    def submit(
+        self, plan: Plan, request: Request, secrets: Mapping[str, str], progress: Progress
+    ) -> Ref:
+        host, folder = self._host, request.ref["folder"]
+        job = SlurmJob(host, request.ref)
+        whereabouts = {name: request.ref[name] for name in ("artifacts", "cluster", "after")}
+        files = {
+            "exec.sh": request.data,
+            "plan.json": plan.to_json(),
+            "secrets.json": json.dumps(dict(secrets)),
+            "run.json": json.dumps({**plan.info.to_json(), **whereabouts}),
+            **dict.fromkeys(_EMPTY_AT_FIRST, ""),
+            "job.sh": request.text,  # last, so that half an archive starts nothing
+        }
+        folders = f"mkdir -m 700 {quote(folder)}{{,/spool}}\nmkdir {quote(job.shared)}\n"
+        if not (is_checked := self._has_checked(plan)):
+            parents = f"mkdir -p {quote(plan.site.storage or '')}/{{blobs,jobs,runs}}\n"
+            host.check(parents + folders, "write to `workdir`")
+        try:
+            missing = [] if is_checked else _missing_blobs(host, plan, folder)
+            script = folders * is_checked + _unpack_and_submit(job, plan, missing)
+            reply = host.run(f"set -e\n{script}", _archive(files, missing, progress))
+            job.id = _job_id(job, reply)
+        except BaseException as error:
+            _withdraw(job, plan, error)
+            raise
+        if not is_checked:
+            self._checked = plan, time.monotonic()
+        return {**request.ref, "job": job.id}
+
+    def _has_checked(self, plan: Plan) -> bool:
+        """Only runs that were planned together have the very same site."""
+        if not self._checked:
+            return False
+        other, when = self._checked
+        is_alike = other.site is plan.site and other.blobs == plan.blobs
+        return is_alike and time.monotonic() - when < _CHECK_LASTS
 
 
 def _missing_blobs(host: LoginHost, plan: Plan, folder: str) -> list[Blob]:
@@ -113,39 +131,54 @@ def _archive(files: Mapping[str, str], blobs: Sequence[Blob], progress: Progress
     return Input(len(start) + total + framing + len(end), write)
 
 
-def _sbatch(job: SlurmJob, plan: Plan, sent: Sequence[Blob]) -> str:
-    host, folder = job.host, quote(job.folder)
+def _unpack_and_submit(job: SlurmJob, plan: Plan, sent: Sequence[Blob]) -> str:
+    """A script that prints `_STAGED`, and then what sbatch has said."""
+    lines = [f"cd {quote(job.folder)}", "tar -xmf - --no-same-owner"]
     if sent:  # only whole blobs get their names
-        names = join(blob.digest for blob in sent)
-        host.check(f"cd {folder}\nmv -f {names} ../../blobs/", "store the code")
-    reply = host.run(f"cd {folder} || exit\n{exports(host, plan)}sbatch job.sh")
-    if reply.code:
-        said = f"{reply.text}{reply.error}".strip()
-        raise TrainctlError(
-            f"sbatch refused the job: {said}\n"
-            "`trainctl doctor` checks the options against the cluster, and `trainctl render` "
-            "shows the script. The option `omit` leaves out a directive that the site refuses."
-        )
-    job.id = _job_id(job, reply)
-    host.check(
-        f"cd {quote(job.shared)}\nfor name in slurm.log {' '.join(MARKERS)}; do : >>$name; done\n"
-        f"cat {folder}/run.json >run.json\n"
-        f"echo {job.id} >{folder}/job-id; echo {job.id} 1<>job-id",
-        "store the job's id",
+        lines.append(f"mv -f {join(blob.digest for blob in sent)} ../../blobs/")
+    return "\n".join(
+        [
+            *lines,
+            f"echo {_STAGED}",
+            f'said=$({exports(job.host, plan)}exec sbatch job.sh) || {{ echo "$said"; exit 1; }}',
+            f"echo \"$said\"; sentence='^{_SUBMITTED}$'",
+            f"if [[ $said =~ $sentence ]]; then {_store_id(job, '${BASH_REMATCH[1]}')}; fi",
+        ]
     )
-    return job.id
+
+
+def _store_id(job: SlurmJob, word: str) -> str:
+    """Bash for the job's folder. Whoever finds the id there must find the rest too."""
+    return (
+        f"shared={quote(job.shared)}; "
+        f'for name in slurm.log {" ".join(MARKERS)}; do : >>"$shared/$name"; done; '
+        'printf %s "$(<run.json)" >"$shared/run.json"; '
+        f'echo {word} >job-id; echo {word} 1<>"$shared/job-id"'
+    )
 
 
 def _job_id(job: SlurmJob, reply: Reply) -> str:
     """From sbatch's own sentence. Whatever else a site's wrapper prints, the queue knows."""
-    if said := re.fullmatch(r"Submitted batch job (\d+)( on cluster \S+)?\n", reply.text):
-        return said[1]
+    host, (_, staged, said) = job.host, reply.text.partition(f"{_STAGED}\n")
+    sentence = re.fullmatch(f"{_SUBMITTED}\n", said)
+    if reply.code and (sentence or not staged):
+        doing = "store the job's id" if staged else f"copy the job to {job.folder}"
+        raise TrainctlError(f"could not {doing} on {host.name}: {reply.error}")
+    if reply.code:
+        raise TrainctlError(
+            f"sbatch refused the job: {(said + reply.error).strip()}\n"
+            "`trainctl doctor` checks the options against the cluster, and `trainctl render` "
+            "shows the script. The option `omit` leaves out a directive that the site refuses."
+        )
+    if sentence:
+        return sentence[1]
     for pause in _PAUSES:
         time.sleep(pause)
         if job.state().name != "FORGOTTEN" and job.id:
+            host.check(f"cd {quote(job.folder)}\n{_store_id(job, job.id)}", "store the job's id")
             return job.id
     raise TrainctlError(
-        f"sbatch gave no job id, and the job is not in the queue: {reply.text} {reply.error}"
+        f"sbatch gave no job id, and the job is not in the queue: {said} {reply.error}"
     )
 
 

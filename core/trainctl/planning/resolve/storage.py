@@ -122,6 +122,9 @@ def choose_output(
     else:
         root = posixpath.join(site.scratch, "outputs")
     folder = resumed or (root if job.output_dir else posixpath.join(root, job.name, run_id))
+    if resumed and not _under(posixpath.normpath(resumed), root):
+        for locked in ("output_root", "output_dir"):
+            settled.refuse_if_locked(f"resuming in {resumed}", locked)
 
     holders = [mount for mount in by_name.values() if _under(folder, mount.location)]
     holder = max(holders, key=lambda mount: len(mount.location), default=None)
