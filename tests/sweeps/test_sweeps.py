@@ -184,3 +184,45 @@ def test_the_api_sweeps_and_cancels_on_an_error(harness):
         started.runs[0].wait(180)
         started.wait(0)
     assert [status.state for status in started.wait(180)] == ["succeeded", "cancelled"]
+
+
+@pytest.mark.cluster
+@pytest.mark.matrix
+@pytest.mark.parametrize("harness", ["slurm"], indirect=True)
+def test_a_chain_waits_through_requeues_and_is_explained_once_slurm_forgets(harness):
+    first = harness.submit("--", "first")
+    second = harness.submit("--after", first, "--", "second")
+    third = harness.submit("--after", second, "--", "third")
+    harness.await_files("started-first")
+    (harness.shared / "started-first").unlink()
+    harness.lab.slurm("scontrol", "requeue", harness.job_id(first))
+    eventually(lambda: harness.job_field(first, "State") == "PENDING", "the requeue")
+    harness.lab.slurm("scontrol", "update", f"JobId={harness.job_id(first)}", "StartTime=now")
+    harness.await_files("started-first")
+    assert harness.job_field(second, "State") == "PENDING"
+    (harness.shared / "go-first").touch()
+    harness.await_files("started-second")
+    harness.lab.slurm("scancel", harness.job_id(second))
+    eventually(lambda: not harness.queued(), "an empty queue")
+    harness.stand_in("squeue", "echo 'Invalid job id specified' >&2; exit 1")
+    harness.stand_in("sacct", "exit 1")
+    status = harness.sandbox.status(third)
+    assert (status["state"], status["reason"]) == ("cancelled", f"run {second} did not succeed")
+    assert f"run {second} did not succeed" in harness.sandbox.cli("why", third).stdout
+    (harness.bin / "squeue").unlink()
+    (harness.shared / "go").touch()
+    harness.run("--after", first, "--sweep", "n=1,2,3,4,5,6,7,8", "--", "{n}", code=0)
+    assert (harness.shared / "read-8").read_text() == "first\n"
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("harness", ["slurm"], indirect=True)
+def test_a_job_that_slurm_lets_go_too_early_does_not_start(harness):
+    harness.configure(sbatch_args=["--hold"])
+    first = harness.submit("--", "first")
+    harness.configure(sbatch_args=None)
+    second = harness.submit("--after", first, "--", "second")
+    harness.lab.slurm("scontrol", "update", f"JobId={harness.job_id(second)}", "Dependency=")
+    status = trainctl.find_run(second).wait(180)
+    assert (status.state, status.reason) == ("cancelled", f"run {first} did not succeed")
+    assert not (harness.shared / "started-second").exists()

@@ -40,7 +40,7 @@ class Sweep:
         for seen in rounds(self._trackers, warn):
             ended = [status for status in seen.values() if status.done]
             if len(ended) == len(self.runs):
-                return ended
+                return [seen[run.id] for run in self.runs]
             if timeout is not None and time.monotonic() - began >= timeout:
                 break
         raise TimeoutError(f"sweep {self.id} has not ended after {timeout:g}s")
