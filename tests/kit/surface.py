@@ -164,6 +164,8 @@ def _commands():
                 yield from (f"command {name} {flag}{value}" for flag in flags)
             else:
                 yield f"command {name} {parameter.name.upper()}"
+                if parameter.nargs == -1:  # Where several may be given, one may.
+                    yield f"command {name} {parameter.name.upper().removesuffix('S')}"
 
 
 def _keys(prefix, declared_by):
