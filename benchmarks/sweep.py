@@ -32,7 +32,7 @@ def measure() -> list[Figure]:
                 shutil.rmtree(box.state / "runs", ignore_errors=True)  # Their jobs are gone.
 
         theirs, now = medians(lambda: trial(bare), lambda: trial(ours), rounds=5)
-    detail = f"{now:.2f} s against {theirs:.2f} s"
+    detail = f"{now:.2f} s against {theirs:.2f} s: {(now - theirs) / RUNS * 1000:.0f} ms more a run"
     return [
         Figure(f"Slurm: a sweep of {RUNS} / bare sbatch calls", now / theirs, 1.5, detail=detail)
     ]
