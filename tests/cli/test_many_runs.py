@@ -11,7 +11,7 @@ import pytest
 import trainctl
 from cli.terminals import take_the_terminal
 from report.test_report import MARKUP, Page
-from trainctl.runs.records import Records
+from trainctl.runs.records import Record, Records
 from trainctl.testing.scripts import FOREVER
 
 
@@ -72,6 +72,11 @@ def test_cancel_asks_on_a_terminal_and_goes_on_after_a_failure(sandbox, terminal
     monkeypatch.setenv("LOGNAME", "bob")
     sandbox.env["LOGNAME"] = "bob"
     his = start(FOREVER)
+
+    newer = attrs.evolve(hers.info, id="newer", created=his.info.created + 1)
+    Records().save(Record(info=newer, ref={}))
+    assert trainctl.find_run(his.info.name).id == his.id
+    Records().path(newer).unlink()
 
     refusal = sandbox.cli("cancel", "--label", "team=a", code=2).stderr
     assert f"{hers.id} (" in refusal

@@ -13,6 +13,7 @@ from trainctl.testing import eventually
 from trainctl.testing.harness import TARGET
 from trainctl.testing.scripts import FOREVER, READY
 from trainctl_k8s import Api
+from trainctl_k8s.run import survey
 
 pytestmark = pytest.mark.cluster
 
@@ -60,6 +61,10 @@ def test_200_runs_take_as_many_requests_as_5_and_say_who_cancelled(cluster, sche
         statuses, cost = listed()
         assert cost == cost_of_few
         assert sum("suspended" in status.reason for status in statuses.values()) == 196
+
+    monkeypatch.setattr(survey, "_IN_DETAIL", 0)  # as for the runs after the newest 20
+    statuses, cost = listed()
+    assert (statuses[running.id].state, cost["get pods"]) == ("running", 0)
 
     bob = {**sandbox.env, "TRAINCTL_HOME": elsewhere, "LOGNAME": "bob"}
     arguments = ["-t", TARGET, running.id, stuck.id, "--json"]

@@ -14,7 +14,7 @@ from trainctl.cli.run_options import json_flag
 from trainctl.errors import TrainctlError, UsageError
 from trainctl.model.status import Status
 from trainctl.runs.catalog import Catalog
-from trainctl.runs.filtering import RunFilter, is_mine
+from trainctl.runs.filtering import RunFilter
 from trainctl.runs.survey import UNKNOWN, survey
 from trainctl.runs.tracker import Tracker
 
@@ -50,7 +50,7 @@ def command(
             f"the newest run there, {run.info.id} ({run.info.name}), was not started from this "
             "machine and may be someone else's. To cancel it, give its id."
         )
-    if not (yes or _is_mine(run)) and _was_typed() and not run.look().done:
+    if not (yes or run.is_mine) and _was_typed() and not run.look().done:
         _confirm([run])
     status = run.status()
     if _stop(run, status, force):
@@ -69,7 +69,7 @@ def _selected(catalog: Catalog, wanted: RunFilter, yes: bool) -> list[Tracker]:
             )
         if not seen.status.done and wanted.admits_state(seen.state):
             runs.append(seen.run)
-    if (others := [run for run in runs if not _is_mine(run)]) and not (yes or _on_terminal()):
+    if (others := [run for run in runs if not run.is_mine]) and not (yes or _on_terminal()):
         raise UsageError(
             f"the selection has runs of others:\n{_listing(others)}\n"
             "Add --mine to leave them, or --yes to cancel them too."
@@ -85,7 +85,7 @@ def _cancel_several(
     # Newest first, or a run that waits for an older one would start as that ends.
     runs = sorted(runs, key=lambda run: -run.info.created)
     live = [run for run in runs if not run.record.result]
-    if not yes and _on_terminal() and (len(live) > 1 or not all(map(_is_mine, live))):
+    if not yes and _on_terminal() and (len(live) > 1 or not all(run.is_mine for run in live)):
         _confirm(live)
     statuses: dict[Tracker, Status] = {}
     errors: dict[Tracker, str] = {}
@@ -140,10 +140,6 @@ def _outcome(run: Tracker, no_wait: bool) -> Status:
     return status
 
 
-def _is_mine(run: Tracker) -> bool:
-    return is_mine(run.info, recorded=run.records is not None)
-
-
 def _on_terminal() -> bool:
     return os.isatty(0) and os.isatty(2)
 
@@ -160,8 +156,8 @@ def _listing(runs: Sequence[Tracker]) -> str:
     """Other people's come first, so that none hides among the rest."""
     lines = [
         one_line(f"{run.info.id} ({run.info.name})")
-        + ("" if _is_mine(run) else one_line(f", owned by {run.info.owner or 'someone unknown'}"))
-        for run in sorted(runs, key=_is_mine)[:_MOST_LISTED]
+        + ("" if run.is_mine else one_line(f", owned by {run.info.owner or 'someone unknown'}"))
+        for run in sorted(runs, key=lambda run: run.is_mine)[:_MOST_LISTED]
     ]
     if len(runs) > _MOST_LISTED:
         lines.append(f"and {len(runs) - _MOST_LISTED} more")
@@ -171,7 +167,7 @@ def _listing(runs: Sequence[Tracker]) -> str:
 def _confirm(runs: Sequence[Tracker]) -> None:
     say(_listing(runs))
     which = f"these {len(runs)} runs" if len(runs) > 1 else "this run"
-    if others := sum(not _is_mine(run) for run in runs):
+    if others := sum(not run.is_mine for run in runs):
         which += f", {others} of them not yours" if len(runs) > 1 else ", which is not yours"
     click.echo(f"Cancel {which}? [y/N] ", err=True, nl=False)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):

@@ -14,7 +14,7 @@ from trainctl.cli.run_options import json_flag, place_options
 from trainctl.model.status import Status
 from trainctl.runs import wording
 from trainctl.runs.catalog import Catalog
-from trainctl.runs.filtering import RunFilter, is_mine
+from trainctl.runs.filtering import RunFilter
 from trainctl.runs.survey import Sighting
 
 _DETAIL_WIDTH = 60
@@ -66,7 +66,7 @@ def _columns(rows: Sequence[Sighting]) -> dict[str, Sequence[str]]:
     }
     # A narrow terminal does without a column that says the same of every run, unless that is
     # that they are someone else's.
-    all_mine = all(is_mine(run, recorded=True) for run in runs)
+    all_mine = all(row.run.is_mine for row in rows)
     for name in ("COMMIT", "OWNER") if all_mine else ("COMMIT",):
         cramped = _room_beside(columns) < _NARROWEST_COMMAND + _ROOM_FOR_DETAIL
         if cramped and len(set(columns[name]) - {"-"}) < 2:

@@ -106,6 +106,9 @@ def overlay(name: str, runs: Sequence[Series | None]) -> list[Plot]:
     low, high, notes = lows[0], highs[-1], []
     # A run that blew up would flatten all the others. Some of each run stays in sight.
     usual = max(highs[(len(highs) - 1) // 2], lows[-1])
+    if name == "step_time":  # So would each run's first steps, which warm up.
+        medians = [own.typical[len(own.typical) // 2] for own in series if own.stretches]
+        low, usual = min(low, 0), 2 * _bounded(max(medians, default=0))
     if usual > low and high > low + 3 * (usual - low):
         notes.append(f"the highest, {high:.4g}, runs off the top")
         high = low + 1.25 * (usual - low)

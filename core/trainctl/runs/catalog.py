@@ -154,9 +154,10 @@ class Catalog:
                 )
 
     def _named(self, name: str, hold: bool) -> Tracker | None:
-        """The only run of that name, or else the only one that is live."""
+        """The only run of that name, or else the only live one. The user's own come first."""
         named = [run for run in self.newest_first() if run.info.name == name]
         named = [run for run in named if run.info.is_hold == hold] or named
+        named = [run for run in named if run.is_mine] or named
         if len(named) < 2:
             return next(iter(named), None)
         live = [run for run in named if not run.look().done]
@@ -172,7 +173,7 @@ class Catalog:
             record = self.records.load(name)
             if self.place.holds(record.info):
                 return self.track(record)
-        for run in self._found().values():
+        for run in sorted(self._found().values(), key=lambda run: not run.is_mine):
             return run
         raise UsageError("there are no runs yet; start one with `trainctl run`")
 

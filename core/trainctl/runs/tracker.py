@@ -18,6 +18,7 @@ from trainctl.errors import TrainctlError, UnreachableError, UsageError, unknown
 from trainctl.home import login_name
 from trainctl.model.status import Status
 from trainctl.runs.events import typed_events
+from trainctl.runs.filtering import is_mine
 from trainctl.runs.follow import Update, follow
 from trainctl.runs.records import Record, RecordError, Records, Submission
 from trainctl.runs.result import status_and_attempts, status_for, status_of
@@ -55,6 +56,10 @@ class Tracker:
 
         with self._ref() as ref:
             return GuestScheduler(scheduler, hold, ref["hold"])
+
+    @property
+    def is_mine(self) -> bool:
+        return is_mine(self.info, recorded=self.records is not None)
 
     def twin(self) -> Tracker:
         """For another thread."""
