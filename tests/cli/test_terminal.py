@@ -56,10 +56,17 @@ def test_ls_tells_a_sweep_apart_within_80_columns(sandbox, terminal):
         info = trainctl.RunInfo(id=f"{n:010}", name="tiny-gpt", nodes=2, created=n, **where, **said)
         result = status_for(info, "succeeded", attempts=1, ended=n + 90, hosts=("gpu-1", "gpu-2"))
         Records().save(Record(info=info, ref={}, result=result))
-    sandbox.env["COLUMNS"] = "80"
+    sandbox.env.update(COLUMNS="80", LOGNAME="alice")
     shown = terminal("ls")
     assert shown.finish() == 0
     header, *rows, _ = shown.screen()
     assert header.split()[:6] == ["ID", "NAME", "STATE", "WHERE", "NODES", "SUBMITTED"]
     assert [row[row.index("--lr") :] for row in rows] == late[::-1]
+    assert max(map(len, [header, *rows])) <= 80
+
+    sandbox.env["LOGNAME"] = "bob"
+    shown = terminal("ls")
+    assert shown.finish() == 0
+    header, *rows, _ = shown.screen()
+    assert [row[row.index("--lr") :] for row in rows] == [f"{one}  alice" for one in late[::-1]]
     assert max(map(len, [header, *rows])) <= 80

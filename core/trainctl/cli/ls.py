@@ -75,8 +75,9 @@ def _columns(rows: Sequence[Sighting]) -> dict[str, Sequence[str]]:
     width = min(max(room, _NARROWEST_COMMAND), _WIDEST_COMMAND)
     texts = summaries(runs, width, [row.run.record.description for row in rows])
     columns["COMMAND"] = [text or "-" for text in texts]
-    if _room_beside(columns) < -len(_GAP):  # To tell runs apart matters more.
-        del columns["ELAPSED"]
+    for name in ("ELAPSED",) if all_mine else ("ELAPSED", "NODES"):
+        if _room_beside(columns) < -len(_GAP):  # To tell runs and owners apart matters more.
+            del columns[name]
     room = _room_beside(columns)
     columns["DETAIL"] = [_detail(run, room) for run in runs]
     if room < len("DETAIL") and not any(columns["DETAIL"]):
