@@ -37,7 +37,7 @@ RECORD = Path(__file__).with_name("public_surface.txt")
 PLUGINS = [f"trainctl_{name}" for name in ("k8s", "slurm", "kubeflow", "gke_a4x", "aws_trn")]
 PACKAGES = ("trainctl", "trainctl.testing", *PLUGINS)
 # Only trainctl makes these, so their constructors may change.
-RECEIVED = {"Blob", "Context", "LogLine", "Plan", "Run", "Status"}
+RECEIVED = {"Blob", "Context", "LogLine", "Plan", "Run", "Status", "Sweep"}
 
 
 def surface(sandbox):

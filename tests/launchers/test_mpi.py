@@ -62,6 +62,7 @@ def test_an_image_without_mpi_says_what_to_add(sandbox, without_programs):
         ({"run": "mpirun -n 2 ./a.out", "launcher": "none"}, True),
         ({"run": "python3 p.py", "launcher": "mpi"}, False),
         ({"run": "python3 p.py", "nodes": 1}, False),
+        ({"run": "mpirun -n 2 ./a.out", "launcher": "none", "nodes": 1}, False),
         ({"run": "python3 optional.py"}, False),
     ],
 )
@@ -77,6 +78,12 @@ def test_other_launchers_warn_of_an_mpi_program(sandbox, keys, warns):
 def test_a_node_warns_of_a_program_that_is_linked_with_mpi(harness, program, warns):
     harness.sandbox.recipe(nodes=2, run=[shutil.which(program), "--version"])
     assert ("is linked with MPI" in harness.run(code=0).stderr) == warns
+
+
+def test_a_script_that_would_hang_on_an_exception_draws_a_warning(sandbox):
+    sandbox.write("p.py", PROGRAM)
+    sandbox.recipe(launcher="mpi", run="python3 p.py")
+    assert "`python3 -m mpi4py p.py`" in sandbox.cli("plan", code=0).stderr
 
 
 def test_mpirun_within_mpirun_is_refused(sandbox):

@@ -71,7 +71,8 @@ def test_two_rays_on_one_host_keep_apart_and_take_no_work_from_strangers(harness
     long = box.root / ("long" * 20)  # No socket's path would fit under it.
     long.mkdir()
     box.env.update(TMPDIR=str(long), KEY="hush-hush-1234")
-    first, second = submit(harness, 7, secrets=["KEY"]), submit(harness, env=QUICK)
+    first = submit(harness, 7, secrets=["KEY"])
+    second = submit(harness, env=QUICK, secrets=["KEY"])
     seen, other = seen_by(harness, first), seen_by(harness, second)
     assert len(seen["nodes"]) == len(other["nodes"]) == 1
     token = seen["env"]["RAY_AUTH_TOKEN"]

@@ -214,3 +214,40 @@ def test_roles_run_in_a_hold_and_take_an_update(harness):
     write("echo step 2 loss 1")
     box.cli("update", run_id, code=0)
     assert box.wait(run_id)["state"] == "succeeded"
+
+
+def test_only_the_main_roles_steps_count_and_nobody_waits_for_the_last_to_be_ready(harness):
+    box = harness.sandbox
+    other = {"run": "echo step 900 loss 99.0", "env": {"P": {"prepend": "/role"}}}
+    trainer = {"run": 'sleep 3; for i in 1 2; do echo "step $i loss 1.$i"; done'}
+    watcher = {"run": FOREVER, "background": True, "ready": {"run": "false"}}
+    box.recipe(
+        env={"P": {"prepend": "/job"}},
+        progress={"timeout": "1s"},
+        roles={"a": {**other, "run": other["run"] + " $P"}, "trainer": trainer, "z": watcher},
+    )
+    assert "99.0 /role:/job" in harness.run(code=0).stdout
+    assert box.status()["step"] == 2
+    page = trainctl.find_run().report()
+    assert "last 1.2" in page and "last 99" not in page
+
+
+def test_a_services_daemon_outlives_the_workers_grace(harness):
+    daemon = f"setsid bash -c 'echo $$ > $SHARED/pid~; mv $SHARED/pid~ $SHARED/pid; {FOREVER}' &"
+    save = "sleep 1; kill -0 $(cat $SHARED/pid) && touch $SHARED/saved; exit"
+    harness.sandbox.recipe(
+        services=[{"run": daemon, "ready": {"run": "test -e $SHARED/pid"}}],
+        run=f"trap '{save}' TERM; touch $SHARED/up; sleep 600 & wait",
+    )
+    run_id = harness.submit()
+    harness.await_files("up")
+    harness.sandbox.cli("cancel", run_id, code=0)
+    assert (harness.shared / "saved").exists()
+    assert_nothing_left(harness, run_id)
+
+
+def test_a_launcher_is_looked_for_on_its_own_roles_path(sandbox, without_programs):
+    lacking = {"run": "true", "env": {"PATH": without_programs("mpirun")}}
+    sandbox.recipe(roles={"a": {**lacking, "launcher": "mpi"}, "b": {"run": FOREVER}})
+    assert "the image's own Open MPI" in sandbox.cli("run", code=1).stderr
+    assert sandbox.status()["failure"]["role"] == "a"

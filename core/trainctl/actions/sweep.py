@@ -26,6 +26,9 @@ from trainctl.runs.waiting import rounds
 class Sweep:
     """The runs that `sweep` has started, in the order of their values."""
 
+    id: str
+    runs: tuple[Run, ...]
+
     def __init__(self, sweep_id: str, trackers: Sequence[Tracker], catalog: Catalog) -> None:
         self.id = sweep_id
         self.runs = tuple(Run(tracker, catalog) for tracker in trackers)

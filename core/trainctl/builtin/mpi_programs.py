@@ -26,15 +26,24 @@ echo "$program is linked with MPI, $cost" >>"$TRAINCTL_WARNINGS"
 
 
 def problems(ctx: Context) -> Iterator[Problem]:
-    words = _words(ctx)
-    if "mpi4py" in words:
+    if ctx.job.launcher == "mpi" and "mpi4py" not in _all_words(ctx):
+        if script := _script_with_mpi(ctx, _all_words(ctx)):
+            message = f"if a rank of {script} raises an exception, the others wait for ever"
+            yield Problem(f"{message}; start it with `python3 -m mpi4py {script}`", "warning")
+    elif "mpi4py" in _words(ctx):
         yield Problem(f"`run` starts mpi4py, {_COST}", "warning")
+    elif script := _script_with_mpi(ctx, _words(ctx)):
+        yield Problem(f"{script} imports mpi4py, {_COST}", "warning")
+
+
+def _script_with_mpi(ctx: Context, words: list[str]) -> str | None:
     code, script = ctx.job.code, next((word for word in words if word.endswith(".py")), None)
     if script and code and code.path:
         with contextlib.suppress(OSError, ValueError):
             path = Path(code.path, code.cwd, script)
             if path.is_file() and re.search(_IMPORTS_MPI, path.read_bytes()):
-                yield Problem(f"{script} imports mpi4py, {_COST}", "warning")
+                return script
+    return None
 
 
 def steps(ctx: Context) -> list[Step]:
@@ -49,7 +58,10 @@ def steps(ctx: Context) -> list[Step]:
 
 def _words(ctx: Context) -> list[str]:
     """Those of `run`, where it is started several times and not by MPI."""
-    count, run = ctx.world_size if ctx.has_ranks else ctx.role_nodes, ctx.job.run
-    if ctx.job.launcher in ("mpi", "ray") or count == 1:
-        return []
+    count = ctx.world_size if ctx.has_ranks else ctx.role_nodes
+    return [] if ctx.job.launcher in ("mpi", "ray") or count == 1 else _all_words(ctx)
+
+
+def _all_words(ctx: Context) -> list[str]:
+    run = ctx.job.run
     return run.split() if isinstance(run, str) else [word for word in run if isinstance(word, str)]

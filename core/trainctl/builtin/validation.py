@@ -54,7 +54,7 @@ def _warning(message: str) -> Problem:
 
 def _launchers(ctx: Context) -> Iterator[Problem]:
     job, started = ctx.job, _launcher_in(ctx.job)
-    if started in ("mpirun", "mpiexec"):
+    if started in ("mpirun", "mpiexec") and (ctx.has_ranks or ctx.role_nodes > 1):
         advice = "give it the program alone, with `launcher: mpi`"
         level: Any = "error" if job.launcher == "mpi" else "warning"
         yield Problem(f"`run` starts {started}, which finds no other node here; {advice}", level)

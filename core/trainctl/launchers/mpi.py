@@ -82,14 +82,17 @@ def trainctl_environment(ctx: Context) -> Iterator[EnvVar]:
 
 @hookimpl
 def trainctl_compile(ctx: Context) -> list[Step]:
-    return [Step(name="mpi.check", run=_CHECK)] if "mpi" in ctx.job.launchers else []
+    """A role may have a PATH of its own, so there the service does the check."""
+    is_plain = ctx.job.launcher == "mpi" and not ctx.job.roles
+    return [Step(name="mpi.check", run=_CHECK)] if is_plain else []
 
 
 @hookimpl
 def trainctl_services(ctx: Context) -> list[Step]:
     if ctx.job.launcher != "mpi":
         return []
-    run = f'{_FOLDER}set -- "$folder"\n{script_of("mpi_daemon.py")}'
+    run = _CHECK * bool(ctx.job.roles)
+    run += f'{_FOLDER}set -- "$folder"\n{script_of("mpi_daemon.py")}'
     return [
         Step(name="mpi.daemon", run=run, ready=Ready(run=_FOLDER + _ALL_STAND_BY), required=True)
     ]

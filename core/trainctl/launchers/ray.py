@@ -16,6 +16,8 @@ if ! command -v ray >/dev/null; then
   echo "ray.check: there is no \\`ray\\` on this node's PATH" >&2
   exit 1
 fi
+"""
+_WARN_OF_AGE = """\
 [ "$TRAINCTL_NODE_RANK" = 0 ] || exit 0
 python3 - >>"$TRAINCTL_WARNINGS" <<'END'
 import importlib.util, os
@@ -76,7 +78,9 @@ def trainctl_environment(ctx: Context) -> Iterator[EnvVar]:
 
 @hookimpl
 def trainctl_compile(ctx: Context) -> list[Step]:
-    return [Step(name="ray.check", run=_CHECK)] if "ray" in ctx.job.launchers else []
+    """A role may have a PATH of its own, so there the services do the check."""
+    run = _CHECK * (not ctx.job.roles) + _WARN_OF_AGE
+    return [Step(name="ray.check", run=run)] if "ray" in ctx.job.launchers else []
 
 
 @hookimpl
@@ -84,8 +88,8 @@ def trainctl_services(ctx: Context) -> list[Step]:
     if ctx.job.launcher != "ray":
         return []
     return [
-        Step(name="ray.head", run=_script(ctx, "head"), scope="once", ready=_STARTED),
-        Step(name="ray.node", run=_script(ctx, "node"), ready=_STARTED, required=True),
+        Step(name="ray.head", run=_CHECK + _script(ctx, "head"), scope="once", ready=_STARTED),
+        Step(name="ray.node", run=_CHECK + _script(ctx, "node"), ready=_STARTED, required=True),
     ]
 
 

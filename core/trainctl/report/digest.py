@@ -31,8 +31,11 @@ _WORKER = re.compile(r"\[(?:([-\w]+) )?(rank|node) (\d{1,9})")
 class LogDigest:
     """The events, steps, numbers and last lines of a run."""
 
-    def __init__(self, patterns: Sequence[str] = (), step_pattern: str | None = None) -> None:
-        """`patterns` are those to plot, and `step_pattern` is the recipe's."""
+    def __init__(
+        self, patterns: Sequence[str] = (), step_pattern: str | None = None, role: str = ""
+    ) -> None:
+        """`patterns` are those to plot. `step_pattern` is the recipe's, for the lines of `role`."""
+        self._role = role
         self.metrics = Metrics()
         self.last_lines: deque[LogLine] = deque(maxlen=_LAST_LINES)
         self._plotted = [compile_pattern(pattern) for pattern in patterns]
@@ -126,7 +129,7 @@ class LogDigest:
                     attempt = self._attempt_at(time)
             if time is None or self._gave_up:
                 continue
-            if reading := read_line(text, self._step_pattern):
+            if source[2] == self._role and (reading := read_line(text, self._step_pattern)):
                 self._take(attempt, source, time, reading)
             for pattern in self._plotted:
                 if match := pattern.search(plain(text)):

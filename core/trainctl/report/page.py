@@ -62,7 +62,7 @@ class Report:
 
 
 def build_report(run: Tracker, patterns: Sequence[str], warn: Callable[[str], None]) -> Report:
-    digest = LogDigest(patterns, step_pattern_of(run))
+    digest = digest_for(run, patterns)
     status = run.status()
     notes = []
     try:
@@ -143,7 +143,18 @@ def _host(failure: Failure) -> str | None:
     return failure.host
 
 
-def step_pattern_of(run: Tracker) -> str | None:
+def digest_for(run: Tracker, patterns: Sequence[str] = ()) -> LogDigest:
+    return LogDigest(patterns, _step_pattern_of(run), _main_role_of(run))
+
+
+def _main_role_of(run: Tracker) -> str:
+    """Without a colleague's recipe at hand, it is taken to be the last."""
+    described = (run.record.description or {}).get("recipe", {}).get("roles") or {}
+    names = [name for name in run.info.roles or () if not described.get(name, {}).get("background")]
+    return names[-1] if names else ""
+
+
+def _step_pattern_of(run: Tracker) -> str | None:
     """The recipe's. An old record has none, and in another a masked secret may have spoilt it."""
     with contextlib.suppress(LookupError, TypeError, ValueError):
         pattern: str = (run.record.description or {})["recipe"]["progress"]["pattern"]

@@ -13,9 +13,8 @@ import attrs
 
 from trainctl.agent.protocol.events import Event, Start
 from trainctl.model.status import Status
-from trainctl.report.digest import LogDigest
 from trainctl.report.goodput import Account
-from trainctl.report.page import account_of, step_pattern_of
+from trainctl.report.page import account_of, digest_for
 from trainctl.runs.attempts import Attempts
 from trainctl.runs.events import of_kind
 from trainctl.runs.follow import Update
@@ -41,7 +40,7 @@ def spending_of(run: Tracker, status: Status) -> Spending:
     """From the logs of its first and last nodes, where trainers print. Raises TrainctlError."""
     if not status.attempts and not _may_have_run(status):
         return Spending(status=status, seconds={})
-    digest = LogDigest((), step_pattern_of(run))
+    digest = digest_for(run)
     digest.read(run.updates(following=False, nodes=[0, status.nodes - 1]))
     digest.read([Update(events=run.events())])
     events = digest.events

@@ -15,9 +15,8 @@ from trainctl.actions.files import Description, description_of
 from trainctl.errors import TrainctlError
 from trainctl.model.status import Status
 from trainctl.report import charts
-from trainctl.report.digest import LogDigest
 from trainctl.report.metrics import Series
-from trainctl.report.page import step_pattern_of
+from trainctl.report.page import digest_for
 from trainctl.runs import wording
 from trainctl.runs.result import status_for
 from trainctl.runs.survey import UNKNOWN
@@ -88,7 +87,7 @@ def build_joint_report(
 
 
 def _read(run: Tracker, patterns: Sequence[str], most_points: int) -> Entry:
-    digest = LogDigest(patterns, step_pattern_of(run))
+    digest = digest_for(run, patterns)
     try:
         status = run.look()
     except TrainctlError as error:

@@ -134,7 +134,7 @@ class Coordinator(RunState):
             self._hangs.restart(now)  # `ready` has a timeout of its own.
             self.updates.since = now
         elif self.phase is Phase.RUNNING:
-            hang = self._hangs.check(members, self._seats, self.course.attempt, now)
+            hang = self._hangs.check(members, self._barriers.busy, self.course.attempt, now)
             if hang:
                 self._offer(hang, now)
                 self._enter(Phase.STOPPING)

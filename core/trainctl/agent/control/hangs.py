@@ -48,18 +48,18 @@ class HangWatch:
             self._advanced, self._step = now, new.step
 
     def check(
-        self, members: Membership, seats: Collection[int], attempt: int, now: float
+        self, members: Membership, busy: Collection[int], attempt: int, now: float
     ) -> Fault | None:
         if attempt != self._attempt:
             self._attempt, self._began = attempt, self._restarted
         if self.asked is None or not self._symptom:
             self._symptom = self._silence(now) or self._standstill(now)
-            if self._symptom and not any(index in seats for index in members.out_of_touch(now)):
+            if self._symptom and not any(index in busy for index in members.out_of_touch(now)):
                 self.asked = now
             return None
         reported = (presence.report.stacks for presence in members.present.values())
         answers = [stacks for stacks in reported if stacks and stacks.attempt == attempt]
-        if len(answers) < len(seats) and now <= self.asked + _STACKS_WAIT:
+        if len(answers) < len(busy) and now <= self.asked + _STACKS_WAIT:
             return None
         groups = [group for answer in answers for group in answer.groups]
         message, advice = self._symptom

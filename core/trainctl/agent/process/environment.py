@@ -106,12 +106,12 @@ class Environment:
         plugins: Sequence[Variable] = (),
         user: Sequence[Variable] = (),
     ) -> Environment:
-        """A copy with further variables. A recipe's entry replaces its earlier one of that name."""
+        """A copy with further variables. A plain value replaces the recipe's earlier entry."""
         base = {**self.base, **given}
         for entry in plugins:
             if not _is_late(entry):
                 _apply(base, entry)
-        names = {entry.name for entry in user}
+        names = {entry.name for entry in user if entry.mode in ("set", "unset")}
         kept = (entry for entry in self._user if entry.name not in names or not entry.origin)
         return Environment(base, [*self._late, *filter(_is_late, plugins)], [*kept, *user])
 

@@ -134,10 +134,15 @@ def kill_descendants(groups: Container[int] = (), patience: float = 10.0) -> Non
         time.sleep(0.01)
 
 
+def has_variable(pid: int, variable: str, value: str) -> bool:
+    """Whether it was started with that one. Only Linux tells."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
+        return os.fsencode(f"{variable}={value}") in file.read().split(b"\0")
+    return False
+
+
 def kill_those_with(variable: str, value: str) -> None:
     """On Linux, whatever was started with that variable, whoever its parent is."""
-    entry = os.fsencode(f"{variable}={value}")
     for path in glob.glob("/proc/[0-9]*/environ"):
-        with contextlib.suppress(OSError), open(path, "rb") as file:
-            if entry in file.read().split(b"\0"):
-                send(int(path.split("/")[2]), signal.SIGKILL)
+        if has_variable(pid := int(path.split("/")[2]), variable, value):
+            send(pid, signal.SIGKILL)

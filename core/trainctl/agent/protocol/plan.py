@@ -196,6 +196,11 @@ class Plan(NamedTuple):
         }
 
     @property
+    def main_role(self) -> Role:
+        """Its steps are the run's."""
+        return [role for role in self.roles if not role.background][-1]
+
+    @property
     def elastic(self) -> bool:
         """Whether the job can go on without one of its members."""
         return self.min_nodes < self.members

@@ -75,6 +75,8 @@ def start(facts: dict[str, Any], flags: list[str], variables: dict[str, str]) ->
     # Actors import the user's modules from this node's copy, whose path is not the driver's.
     folders = [env.get("PYTHONPATH"), os.path.abspath(facts["program_dir"]), os.getcwd()]
     env["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, folders)))
+    if "TMPDIR" not in facts["kept"]:  # The dashboard leaves sockets there.
+        env["TMPDIR"] = FOLDER
     cpus = cpu_count(facts)
     per_cpu = int(os.environ.get("SLURM_MEM_PER_CPU", 0))
     if megabytes := int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or per_cpu * cpus:

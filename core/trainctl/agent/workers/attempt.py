@@ -122,7 +122,10 @@ class Attempt:
             passed += bool(role.ready)
             if role.ready and not self._meet_at(passed):
                 return False
-        if not self._await_ready(self._start_workers()):
+        probe = self._start_workers()
+        if node.role.background and node.role_number == len(plan.roles) - 1:
+            self._reach(WORKERS_GONE)  # Nothing waits for it, so the others may end first.
+        if not self._await_ready(probe):
             return False
         if self._run.report.milestone.attempt == self._number:
             self._reach(STARTED)
@@ -143,17 +146,25 @@ class Attempt:
     def _await_ready(self, probe: Probe | None) -> bool:
         if not probe:
             return True
+
+        def is_settled() -> bool:
+            return self._all_have_reached(WORKERS_GONE) or probe.is_over()
+
         with contextlib.closing(probe):
-            self._await(lambda: probe.is_over() or probe.waited > _LONG_WAIT, LOOK_EVERY)
-            if not (self._halted() or probe.is_over()):
+            self._await(lambda: is_settled() or probe.waited > _LONG_WAIT, LOOK_EVERY)
+            if not (self._halted() or is_settled()):
                 self._spool.note(probe.notice)
-            is_over = self._await(probe.is_over, LOOK_EVERY)
+            is_over = self._await(is_settled, LOOK_EVERY) and not self._all_have_reached(
+                WORKERS_GONE
+            )
         if is_over and not probe.passed:
             self._complain(probe.fault())
         return is_over and probe.passed
 
     def _reach(self, number: int) -> None:
-        self._run.say(self._run.report._replace(milestone=Milestone(self._number, number)))
+        report = self._run.report
+        reached = max(report.milestone, Milestone(self._number, number))
+        self._run.say(report._replace(milestone=reached))
 
     def _all_have_reached(self, number: int) -> bool:
         return self._run.directive.milestone >= Milestone(self._number, number)
@@ -260,7 +271,9 @@ class Attempt:
         deadline = clock.now() + run.grace
 
         def stop_workers(grace: float) -> list[tree.Process]:
-            return workers.stop(spare | services.groups, grace, lambda: run.force)
+            return workers.stop(
+                spare | services.groups | services.daemons(), grace, lambda: run.force
+            )
 
         stuck = [] if node.role.background else stop_workers(run.grace)
         if self._serves_others:

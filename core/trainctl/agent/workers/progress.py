@@ -141,8 +141,8 @@ class WorkerProgress:
     def _read_steps(self) -> None:
         with self._lock:
             unread, self._unread, self._unread_size = self._unread, collections.deque(), 0
-        advanced = []
-        for worker in self._workers:
+        advanced, node = [], self._node
+        for worker in self._workers if node.role.name == node.plan.main_role.name else ():
             chunks = (lines for each, lines in reversed(unread) if each is worker)
             lines = (line for chunk in chunks for line in step_lines(chunk, self._pattern))
             readings = filter(None, (read_line(line, self._pattern) for line in lines))

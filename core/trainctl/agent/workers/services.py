@@ -43,6 +43,13 @@ class Services:
     def groups(self) -> set[int]:
         return {child.pid for child in self._children.values()}
 
+    def daemons(self) -> set[int]:
+        """The groups that services have started, and left."""
+        if not self._folder:
+            return set()
+        living, path = self._node.processes.living(self.groups), self._folder.path
+        return {p.group for p in living if tree.has_variable(p.pid, "TRAINCTL_SERVICE_DIR", path)}
+
     @property
     def any_is_required(self) -> bool:
         return any(service.required for service in self._unseen)
