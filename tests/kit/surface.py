@@ -230,7 +230,7 @@ def _output(sandbox):
     printed = {}
     for words in (
         *("plan", "render", "doctor", "bake", "plugins", "run", "status", "why", "ls", "logs"),
-        *("report", "cancel", "clean --older-than 0s"),
+        *("report", "usage", "cancel", "clean --older-than 0s"),
     ):
         name, *flags = words.split()
         done = sandbox.cli(name, *flags, "--json", code=3 if name == "run" else 0)
