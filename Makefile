@@ -40,6 +40,7 @@ surface: .venv/installed
 	PYTHONPATH=tests $(BIN)/python -m kit.surface $(NAMES)
 
 bench: .venv/installed .venv-peers/installed
+	tests/kit/make-examples-venv
 	tests/lab/with-labs $(BIN)/python benchmarks/run_all.py
 
 lint: .venv/installed

@@ -19,7 +19,7 @@ assert len(ray.nodes()) == 2
 print(ray.get(ray.remote(lambda: "first task").remote()), flush=True)
 """
 BY_HAND = """\
-export RAY_USAGE_STATS_ENABLED=0
+export RAY_USAGE_STATS_ENABLED=0 RAY_AUTH_MODE=token RAY_AUTH_TOKEN=by-hand
 each="--node-ip-address=127.0.0.2 --num-cpus=1"
 ray start $each --head --port=6379
 ray start $each --address=127.0.0.2:6379 --dashboard-agent-listen-port=0

@@ -11,14 +11,25 @@ from trainctl.testing.scripts import printed
 pytestmark = pytest.mark.cluster
 
 WAYS_IN = [name for name in vars(AroundRuns) if name.startswith("test_")]
+OTHERS = [name for name in vars(Conformance) if name.startswith("test_")]
+OF_CONTROLLERS = (
+    "test_the_failing_rank_sets_the_result_and_nothing_is_left",
+    "test_a_late_failure_after_node_0_succeeded_fails_the_run",
+    "test_workers_that_save_and_exit_0_have_not_succeeded",
+    "test_a_slow_save_completes_within_the_grace",
+    "test_the_others_wait_for_a_late_node_0",
+    "test_cancel_leaves_no_descendant",
+)
+"""Their outcome depends on the controller, so they run under all."""
 
 
 @pytest.fixture
 def harness(cluster, scheduler, request):
-    """All schedulers share the way into a pod, so its tests take them in turn."""
+    """All schedulers share one pod, so each test takes two in turn, or one for the way into it."""
     name = request.node.originalname
-    is_sampled = name in WAYS_IN and not os.environ.get("EVERY_SCHEDULER")
-    if is_sampled and scheduler != SCHEDULERS[WAYS_IN.index(name) % len(SCHEDULERS)]:
+    tests, every = (WAYS_IN, len(SCHEDULERS)) if name in WAYS_IN else (OTHERS, 2)
+    has_turn = tests.index(name) % every == SCHEDULERS.index(scheduler) % every
+    if not (has_turn or name in OF_CONTROLLERS or os.environ.get("EVERY_SCHEDULER")):
         pytest.skip("another scheduler has its turn; set EVERY_SCHEDULER=1")
     return cluster(scheduler)
 
