@@ -16,6 +16,11 @@ class Webhook(http.server.BaseHTTPRequestHandler):
         assert (self.path, self.headers["Content-Type"]) == (PATH, "application/json")
         self.server.messages.append(json.loads(body))
         self.send_response(self.server.status)
+        self.send_header("Location", "/elsewhere")
+        self.end_headers()
+
+    def do_GET(self):
+        self.send_response(200)
         self.end_headers()
 
 
@@ -60,6 +65,7 @@ def test_only_the_chosen_events_are_posted(sandbox, webhook):
     sandbox.recipe(
         restarts=1,
         notify={"url": "HOOK", "on": "succeeded"},
+        env={"HTTP_PROXY": f"http://127.0.0.1:{webhook.server_port}", "NO_PROXY": "127.0.0.1"},
         run="[ $TRAINCTL_ATTEMPT = 1 ]",
         finalize=['echo "$TRAINCTL_RESULT/$TRAINCTL_EXIT_CODE/$TRAINCTL_FAILURE"'],
     )
@@ -67,14 +73,14 @@ def test_only_the_chosen_events_are_posted(sandbox, webhook):
     assert [each["event"] for each in eventually(lambda: webhook.messages, "it")] == ["succeeded"]
 
 
-@pytest.mark.parametrize("trouble", ["status 500", "refused", "has not answered"])
+@pytest.mark.parametrize("trouble", ["status 500", "redirects", "refused", "has not answered"])
 def test_a_dead_webhook_only_warns(sandbox, webhook, trouble):
-    webhook.status = 500
+    webhook.status = 301 if trouble == "redirects" else 500
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         if trouble == "has not answered":
             silent.listen()
-        if trouble != "status 500":
+        if trouble in ("refused", "has not answered"):
             sandbox.env["HOOK"] = f"http://127.0.0.1:{silent.getsockname()[1]}{PATH}"
         sandbox.recipe(notify="HOOK", run="true")
         done = sandbox.cli("run", code=0)

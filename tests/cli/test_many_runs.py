@@ -71,6 +71,7 @@ def test_cancel_asks_on_a_terminal_and_goes_on_after_a_failure(sandbox, terminal
     hers, scripted = start(FOREVER), start(FOREVER)
     monkeypatch.setenv("LOGNAME", "bob")
     sandbox.env["LOGNAME"] = "bob"
+    sandbox.env.pop("CI", None)
     his = start(FOREVER)
 
     newer = attrs.evolve(hers.info, id="newer", created=his.info.created + 1)
@@ -118,3 +119,16 @@ def test_cancel_asks_on_a_terminal_and_goes_on_after_a_failure(sandbox, terminal
         *[("alice", "cancelled", "bob")] * 2,
     ]
     assert "was cancelled by bob" in sandbox.cli("why", hers.id, code=0).stdout
+
+
+def test_a_selection_takes_no_run_that_was_not_meant(sandbox):
+    sandbox.recipe(run="true")
+    sandbox.target("here", {"backend": "local"})
+    plain = start("true", name="gpt1")
+    plan = trainctl.plan(trainctl.load_recipe(), target="here", set={"name": "gpt[1]"})
+    odd = trainctl.submit(plan)
+    assert plain.wait().done and odd.wait().done
+    assert ids(trainctl.list_runs(name="gpt[1]")) == [odd.id]
+    assert "empty value" in sandbox.cli("cancel", "--label", "sweep=", code=2).stderr
+    assert [item.name for item in trainctl.clean(0, target="here", remove=True)] == [odd.id]
+    assert ids(trainctl.list_runs()) == [plain.id]

@@ -213,3 +213,29 @@ def test_a_lock_that_would_hold_nothing_is_reported(planner):
     (warning,) = planner(targets="t: {backend: paper, locked: [scan]}", target="t").warnings
     assert "locked: this run has no step 'scan'" in warning
     assert "only a target can have it" in planner.error("run: [t]\nlocked: []")
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "spares: 1",
+        "mounts: {mine: {claim: ds}}",
+        "mounts: {mine: {claim: other, at: /mnt/data/sub}}",
+        "options: {workdir_claim: ds}",
+        "options: {pod_patch: {spec: {containers: [{name: node, securityContext: {a: b}}]}}}",
+    ],
+)
+def test_nothing_beside_a_locked_value_undoes_it(plan, sandbox, keys):
+    mounts = {"data": {"claim": "ds", "read_only": True}}
+    locked = ["nodes", "mounts.data", "options.pod_patch.spec.securityContext"]
+    sandbox.target("t", {"backend": "k8s", "image": "i", "mounts": mounts, "locked": locked})
+    plan("t", "mounts: {mine: {claim: ds, read_only: true}, more: {claim: other}}")
+    with pytest.raises(UsageError, match="would overrule"):
+        plan("t", keys)
+
+
+def test_locks_on_all_labels_and_variables_leave_sweeps_and_chains_alone(sandbox):
+    sandbox.target("t", {"labels": {"team": "a"}, "locked": ["env", "labels"]})
+    first = sandbox.cli("run", "-t", "t", "--detach", "--", "true", code=0).stdout.strip()
+    sandbox.cli("run", "-t", "t", "--after", first, "--sweep", "n=1", "--", "echo", "{n}", code=0)
+    sandbox.cli("run", "-t", "t", "--sweep", "team=b", "--", "echo", "{team}", code=2)

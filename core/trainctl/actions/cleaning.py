@@ -51,9 +51,13 @@ def leftovers(catalog: Catalog, age: float, *, everyone: bool, remove: bool) -> 
             return list(scheduler.clean(options, asked))
     if everyone:
         raise UsageError("--everyone is for a cluster; name one with --target")
+    stale = cleaning.find_stale(catalog, age)
+    if catalog.place:  # A `local` target shares the state folder with all others.
+        there = {run.info.id for run in catalog.matching(RunFilter(mine=True))}
+        stale = [item for item in stale if item.kind == "run" and item.name in there]
     return [
         Leftover(kind=item.kind, name=item.name, paths=tuple(map(str, item.paths)), size=item.size)
-        for item in cleaning.find_stale(catalog, age)
+        for item in stale
         if not remove or cleaning.remove(item)
     ]
 

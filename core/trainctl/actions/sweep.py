@@ -75,6 +75,8 @@ def sweep(
     """
     if not isinstance(recipe, Recipe) or not isinstance(values, Mapping):
         raise UsageError("sweep takes a Recipe, and a map such as {'lr': [0.1, 0.01]}")
+    if after and not isinstance(after, Run):
+        raise UsageError("`after` takes a Run, from `submit` or `find_run(ID)`")
     catalog, client, sweep_id = Catalog(warn=warn, registry=registry), Client(), new_run_id()
     written = Written(recipe, backend, target, options or {}, set or {}, args)
     earlier = after._tracker if after else None
@@ -88,5 +90,7 @@ def sweep(
 
 def cancel_on_exit(*started: Run | Sweep) -> contextlib.AbstractContextManager[None]:
     """A block after which none of them goes on, even if TERM, HUP or Ctrl-C ends it."""
+    if not all(isinstance(each, Run | Sweep) for each in started):
+        raise UsageError("cancel_on_exit takes runs and sweeps, as in `cancel_on_exit(*runs)`")
     runs = [run for each in started for run in (each.runs if isinstance(each, Sweep) else [each])]
     return cancelling_on_exit([run._tracker for run in runs], warn)

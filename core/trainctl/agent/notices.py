@@ -77,14 +77,19 @@ class Notices:
 
             data = self._spool.masker.mask(json.dumps(message).encode())
             headers = {"Content-Type": "application/json", "User-Agent": "trainctl"}
-            opener = web.build_opener(web.ProxyHandler({**web.getproxies(), **self._proxies()}))
-            opener.open(web.Request(self._url, data, headers), timeout=_TIMEOUT).close()
+            request = web.Request(self._url, data, headers)
+            proxies = {**web.getproxies(), **self._proxies()}
+            is_direct = web.proxy_bypass_environment(request.host, proxies)  # type: ignore[attr-defined]
+            opener = web.build_opener(web.ProxyHandler({} if is_direct else proxies))
+            with opener.open(request, timeout=_TIMEOUT) as answer:
+                if answer.url != self._url:  # A redirect is followed without the message.
+                    self._troubles.append("its URL redirects to another")
         except Exception as error:
             self._troubles.append(_without_url(error))
 
     def _proxies(self) -> dict[str, str]:
         given = {each.name.lower(): each.value for each in (*self._plan.env, *self._plan.user_env)}
-        return {way: given[name] for way in ("http", "https") if (name := f"{way}_proxy") in given}
+        return {way: given[n] for way in ("http", "https", "no") if (n := f"{way}_proxy") in given}
 
 
 def _quoted(text: str) -> str:

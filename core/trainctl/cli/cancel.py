@@ -60,6 +60,8 @@ def command(
 
 
 def _selected(catalog: Catalog, wanted: RunFilter, yes: bool) -> list[Tracker]:
+    if "" in wanted.labels.values():  # an unset shell variable
+        raise UsageError("a --label has an empty value; `trainctl ls` lists the runs")
     runs = []
     for seen in survey(catalog.matching(wanted), warn):
         if seen.state == UNKNOWN and wanted.states:
@@ -146,6 +148,8 @@ def _on_terminal() -> bool:
 
 def _was_typed() -> bool:
     """A script may have a terminal too, but only a typed command leads its foreground group."""
+    if os.environ.get("CI"):
+        return False
     try:
         return _on_terminal() and os.tcgetpgrp(0) == os.getpid()
     except OSError:  # not this process's controlling terminal

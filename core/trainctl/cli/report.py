@@ -49,7 +49,7 @@ def command(
     if wanted or len(run_ids) > 1:
         runs = _selected(catalog, wanted) if wanted else catalog.find_each(run_ids)
         joint = build_joint_report(runs, patterns, warn)
-        text, name = joint.page, f"{runs[0].info.id}-and-{len(runs) - 1}-more"
+        text, name = joint.page, runs[0].info.id + f"-and-{len(runs) - 1}-more" * (len(runs) > 1)
         facts: dict[str, object] = {"runs": joint.rows}
     else:
         run = catalog.find(run_ids[0] if run_ids else None)

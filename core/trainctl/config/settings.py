@@ -33,6 +33,7 @@ class Settings:
         values["mounts"] = _plain(laid.bindings)
         values["secrets"] = {one["name"]: {**one, "optional": None} for one in values["secrets"]}
         values["plugins"] = tuple(dict.fromkeys(values["plugins"]))
+        values["env"].pop("TRAINCTL_AFTER_OUTPUT_DIR", None)  # trainctl's own, for `--after`
         # A job that chooses another scheduler or machine would otherwise shed a locked option.
         given = options.entries()
         values["options"] = {

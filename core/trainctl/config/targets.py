@@ -184,5 +184,6 @@ def target_files() -> list[Path]:
 
 def _speaks_of_a_default(path: Path) -> bool:
     with contextlib.suppress(OSError), path.open("rb") as file:
-        return bool(re.search(rb"\bdefault['\"]?\s*:", file.read(MAX_BYTES)))
+        text = file.read(MAX_BYTES).replace(b"\0", b"")  # It may be UTF-16.
+        return bool(re.search(rb"\bdefault['\"]?\s*:[ \t]*[^\s{#&]", text))
     return False

@@ -61,6 +61,8 @@ def plan(
     """
     if not isinstance(recipe, Recipe):
         raise UsageError("plan takes a Recipe, from `load_recipe(PATH)` or `Recipe(KEYS)`")
+    if after and not hasattr(after, "_tracker"):
+        raise UsageError("`after` takes a Run, from `submit` or `find_run(ID)`")
     earlier = after._tracker.record if after else None
     if earlier:
         set = Written(recipe, set=set or {}).after(earlier.info).set

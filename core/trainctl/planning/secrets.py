@@ -39,8 +39,11 @@ def read_secrets(job: Job) -> dict[str, str]:
             f"target, or write {{name: {first.name}, optional: true}}"
         )
     values = {secret.name: value for secret, value in found.items() if value}
-    if job.notify and not re.match(r"\s*https?://", values.get(job.notify.url, "https://")):
-        raise UsageError(f"the secret {job.notify.url}, for `notify`, must be an http or https URL")
+    url = values.get(name := job.notify.url if job.notify else "")
+    if url and not re.match(r"https?://[^/@]+(/|$)", url.strip()):
+        raise UsageError(
+            f"the secret {name}, for `notify`, must be an http or https URL with no login in it"
+        )
     return values
 
 

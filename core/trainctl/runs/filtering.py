@@ -63,7 +63,7 @@ class RunFilter:
         """By all but its state, which takes a look at the cluster."""
         return (
             self.labels.items() <= (info.labels or {}).items()
-            and (self.name is None or fnmatch.fnmatchcase(info.name, self.name))
+            and (self.name is None or fnmatch.fnmatchcase(info.name, self.name.replace("[", "[[]")))
             and (not self.mine or is_mine(info, recorded=recorded))
             and (self.since is None or info.created >= self.since)
         )
@@ -77,7 +77,9 @@ def is_mine(info: RunInfo, *, recorded: bool = False) -> bool:
     return info.owner == login_name() if info.owner else recorded
 
 
-def _moment(since: str | float) -> float:
+def _moment(since: str | float | datetime.datetime) -> float:
+    if isinstance(since, datetime.datetime):
+        return since.timestamp()
     if not isinstance(since, str):
         return time.time() - since
     with contextlib.suppress(ValueError):

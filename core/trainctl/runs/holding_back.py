@@ -47,8 +47,8 @@ def is_left_to_scheduler(plans: Sequence[Plan], catalog: Catalog) -> bool:
 
 def tell_or_refuse(plan: Plan, catalog: Catalog, *, stays: bool) -> None:
     """For a plan that the client has to hold back."""
-    what = f"this until run {plan.after.info.id} has succeeded" if plan.after else "a sweep's runs"
-    why = f"the {plan.scheduler} scheduler cannot hold back {what}"
+    what = f"run {plan.after.info.id} has succeeded" if plan.after else "its turn in the sweep"
+    why = f"the {plan.scheduler} scheduler cannot hold back a run until {what}"
     if not stays:
         raise UsageError(f"{why}, so trainctl has to stay and wait; leave --detach out")
     catalog.warn(f"{why}, so trainctl waits here. If it is stopped, it submits nothing more.")

@@ -7,7 +7,9 @@ each `Route` to it. Steps are checked once the plugins have given theirs, in `ho
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import PurePosixPath
 from typing import Any
 
 from trainctl.config.convert import Converter
@@ -36,6 +38,7 @@ _ROUTES = (
     Route("run", "args"),
     Route("env.*", "secrets.*"),
     Route("output_root", "output_dir"),
+    Route("nodes", "spares"),
     # Core makes these steps of those keys.
     Route("core.activate", "activate"),
     Route("core.verify_imports", "code.verify_imports"),
@@ -110,6 +113,8 @@ def _require_same(
             continue
         key = route.through
         odd = [item for item in (*after, *before) if (item in before) != (item in after)]
+        if lock.name == key == "labels" and _only_a_sweeps(odd, before, later):
+            continue
         if odd and route.part is None:
             key = odd[0][0]
         subject = f"{odd[0]} in {key}" if odd and route.part else key
@@ -117,6 +122,11 @@ def _require_same(
             subject = f"dropping {subject}"
         change = "this changes" if route.through == lock.name else f"{subject} would overrule"
         raise lock.refusal(_last_mention(key, later), f"{change} {lock.name}")
+
+
+def _only_a_sweeps(odd: list[Any], before: list[Any], later: Sequence[Layer]) -> bool:
+    """Whether the labels only gain those by which a sweep's runs are found."""
+    return all(item not in before and _last_mention(item[0], later) == "--sweep" for item in odd)
 
 
 def _routes_to(key: str, routes: Sequence[Route]) -> list[Route]:
@@ -144,8 +154,28 @@ def _core_routes(own: Settings, job: Settings) -> Iterator[Route]:
         holder = (own.value(key) or "").partition("/")[0]
         if holder in own.value("mounts"):
             yield Route(key, f"mounts.{holder}")
+    for name, mount in own.value("mounts").items():
+        yield Route(f"mounts.{name}", "mounts", functools.partial(_undermining, name, mount))
+        if mount.get("read_only") and (claim := mount.get("claim")):
+            yield Route(f"mounts.{name}", "options.workdir_claim", functools.partial(_same, claim))
     if url := own.value("notify.url"):
         yield Route("notify.url", f"secrets.{url}")
+
+
+def _undermining(name: str, locked: Mapping[str, Any], mounts: Mapping[str, Any]) -> list[str]:
+    """The other mounts that hide part of this one, or write to what it may only read."""
+    place = PurePosixPath(locked.get("at") or f"/mnt/{name}")
+
+    def does(other: Mapping[str, Any]) -> bool:
+        is_same = any(other.get(key, 0) == locked.get(key) for key in ("claim", "bucket", "path"))
+        writes = is_same and locked.get("read_only") and not other.get("read_only")
+        return bool(writes) or PurePosixPath(other.get("at", "")).is_relative_to(place)
+
+    return [each for each, other in mounts.items() if each != name and does(other)]
+
+
+def _same(wanted: str, value: str) -> list[str]:
+    return [value] if value == wanted else []
 
 
 def _plugins_routes(place: Place, registry: Registry) -> Iterator[Route]:
@@ -185,7 +215,7 @@ def _is_key(name: str, node: Node, options: Mapping[str, Key], registry: Registr
         if first in options and not rest:
             raise node.error("locked", f"{name!r} is an option; write options.{name}")
         # Plugins' steps have names such as `check.disk`.
-        if first != "check" and (match := nearest(first, [*keys, "options"], cutoff=0.9)):
+        if first != "check" and (match := nearest(first, [*keys, "options"], cutoff=0.88)):
             raise node.error("locked", f"unknown key {first!r}; did you mean {match!r}?")
         return False
     return True

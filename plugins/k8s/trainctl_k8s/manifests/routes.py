@@ -64,6 +64,7 @@ _THROUGH = {
     "options.init_containers": (f"{_POD}.initContainers", "options.sidecars"),
     "options.sidecars": (f"{_POD}.initContainers", "options.init_containers"),
     "options.annotations.*": (f"{_META}.annotations.*",),
+    f"{_POD}.securityContext.*": (f"{_NODE}.securityContext.*",),
     "options.host_network": (f"{_POD}.hostNetwork",),
 }
 
