@@ -55,6 +55,7 @@ def test_each_role_is_a_world_of_its_own_and_starts_in_its_turn(harness):
     assert_nothing_left(harness, box.status()["id"])
 
 
+@pytest.mark.examples
 def test_a_failure_in_one_role_restarts_all_and_is_named(harness):
     box = harness.sandbox
     server = {**SERVER, "run": f'{UP}; until [ -e "$SHARED/up-trainer-1-0" ]; do sleep 0.1; done'}
@@ -74,6 +75,7 @@ def test_a_failure_in_one_role_restarts_all_and_is_named(harness):
 
 
 @pytest.mark.parametrize("place", ["role", "service"])
+@pytest.mark.examples
 def test_what_serves_others_outlives_their_last_save(harness, place):
     serve = f'trap \'rm "$SHARED/serving"; exit\' TERM; touch "$SHARED/serving"; {FOREVER} & wait'
     save = 'sleep 1.5; cp "$SHARED/serving" "$SHARED/saved"; exit'
@@ -216,6 +218,7 @@ def test_roles_run_in_a_hold_and_take_an_update(harness):
     assert box.wait(run_id)["state"] == "succeeded"
 
 
+@pytest.mark.examples
 def test_only_the_main_roles_steps_count_and_nobody_waits_for_the_last_to_be_ready(harness):
     box = harness.sandbox
     other = {"run": "echo step 900 loss 99.0", "env": {"P": {"prepend": "/role"}}}
@@ -232,6 +235,7 @@ def test_only_the_main_roles_steps_count_and_nobody_waits_for_the_last_to_be_rea
     assert "last 1.2" in page and "last 99" not in page
 
 
+@pytest.mark.examples
 def test_a_services_daemon_outlives_the_workers_grace(harness):
     daemon = f"setsid bash -c 'echo $$ > $SHARED/pid~; mv $SHARED/pid~ $SHARED/pid; {FOREVER}' &"
     save = "sleep 1; kill -0 $(cat $SHARED/pid) && touch $SHARED/saved; exit"

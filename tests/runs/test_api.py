@@ -26,7 +26,10 @@ def python(sandbox, program):
 
 def test_the_manuals_examples_run(sandbox):
     examples = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
-    assert [python(sandbox, text) for text in examples] == ["best rate: 0.01\n", "succeeded\n"]
+    assert [python(sandbox, text) for text in examples] == [
+        f"loss {(0.1 - 0.01) ** 2}\n",
+        "succeeded\n",
+    ]
 
 
 def test_importing_the_package_imports_nothing_else_and_every_name_resolves(sandbox):
