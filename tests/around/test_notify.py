@@ -96,3 +96,19 @@ def test_a_url_that_is_pasted_missing_or_no_url_is_refused_unrepeated(sandbox):
     assert "the secret HOOK is needed" in sandbox.cli("run", code=2).stderr
     sandbox.env["HOOK"] = f"file://{PATH}"
     assert "must be an http or https URL" in sandbox.cli("run", code=2).stderr
+
+
+@pytest.mark.examples
+def test_a_requeue_is_a_restart_and_no_ending(harness, webhook):
+    harness.sandbox.recipe(
+        nodes=2,
+        notify="HOOK",
+        run='touch "$SHARED/up-$RANK"; [ $TRAINCTL_ATTEMPT = 1 ] || sleep 600',
+    )
+    run_id = harness.submit()
+    harness.await_files("up-0", "up-1")
+    harness.kill_agent(run_id, 0)
+    assert harness.sandbox.wait(run_id)["state"] == "succeeded"
+    first, last = eventually(lambda: webhook.messages[1:] and webhook.messages, "both posts")
+    assert (first["event"], first["failure"]["kind"]) == ("restarted", "node_lost")
+    assert (last["event"], last["attempts"]) == ("succeeded", 2)

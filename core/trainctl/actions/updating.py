@@ -60,7 +60,7 @@ def update(
         request = Request("update", blob.digest, travelling.snapshot, travelling.commit)
         if refusal := channel.ask(request).refusal:
             raise UsageError(f"run {run.info.id} cannot be updated: {refusal}")
-        reply = _outcome(run, channel, blob.digest, on_state)
+        reply = _outcome(run, channel, blob.digest, on_state, catalog.warn)
     run.note_update(blob.digest, plan.description)  # Another client may have written meanwhile.
     if reply.failure and reply.state == "stands":
         raise TrainctlError(f"run {run.info.id} runs the new code, but {reply.failure.message}")
@@ -118,12 +118,17 @@ def _plan(
 
 
 def _outcome(
-    run: Tracker, channel: Channel, digest: str, on_state: Callable[[State], None]
+    run: Tracker,
+    channel: Channel,
+    digest: str,
+    on_state: Callable[[State], None],
+    warn: Callable[[str], None],
 ) -> Reply:
+    is_told = False
     while True:
         try:
             reply = channel.ask(Request("trial", digest))
-        except TrainctlError:
+        except TrainctlError as error:
             status = run.status()
             is_ours = status.code and status.code[-1].plan == digest
             if status.state == "succeeded" and is_ours:
@@ -133,6 +138,9 @@ def _outcome(
                     f"run {status.id} ended during the update, as {status.state}; "
                     f"see `trainctl why {status.id}`"
                 ) from None
+            if not is_told:
+                warn(f"{error}; still trying. The update goes on without this command")
+            is_told = True
             time.sleep(run.scheduler.poll_interval)
             channel = run.visit()
             continue

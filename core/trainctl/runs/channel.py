@@ -29,6 +29,8 @@ _FROM_INPUT = "import sys; s = sys.stdin.buffer; exec(s.read(int(s.readline())))
 _NO_SUCH_PROGRAM = 127
 _QUOTED = 1000
 _SILENCE = 120.0
+_FIRST_WORD = 1800.0
+"""A pod may have to start for it, or a user to log in."""
 _FAREWELL = 5.0
 
 
@@ -48,7 +50,7 @@ class _Answers(io.RawIOBase):
         self._has_ended = has_ended
         self._poll = select.poll()
         self._poll.register(descriptor, select.POLLIN)
-        self.patience: float | None = None
+        self.patience: float | None = _FIRST_WORD
 
     def readable(self) -> bool:
         return True
