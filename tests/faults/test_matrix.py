@@ -214,6 +214,7 @@ def cells():
                 if (scheduler, phase) not in sample or fault is cut_off_for_60s:
                     marks.append(pytest.mark.matrix)
                 name = f"{fault.__name__}-{phase}-{scheduler}"
+                marks = marks or [pytest.mark.examples]
                 yield pytest.param(fault, phase, scheduler, marks=marks, id=name)
 
 

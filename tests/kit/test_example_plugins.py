@@ -37,6 +37,7 @@ def test_an_example_imports_only_public_names(name):
         assert item in importlib.import_module(module).__all__
 
 
+@pytest.mark.examples
 class TestSite:
     @pytest.fixture(autouse=True)
     def _target(self, sandbox, install):

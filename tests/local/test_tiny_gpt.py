@@ -1,6 +1,10 @@
 import re
 import shutil
 
+import pytest
+
+pytestmark = pytest.mark.examples
+
 
 def test_the_loss_falls_with_the_compiled_helper(tiny_gpt_output):
     losses = [float(loss) for loss in re.findall(r"step \d+ loss (\S+)", tiny_gpt_output)]

@@ -8,6 +8,7 @@ from kit.places import missing
 from trainctl.testing.scripts import printed
 
 
+@pytest.mark.examples
 @pytest.mark.parametrize(
     ("ignore_file", "rule", "in_git", "name", "program"),
     [
