@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-import threading
 import time
-from typing import Mapping
+from typing import TYPE_CHECKING, Mapping
 
 from . import threads
 from .logs.spool import Spool
@@ -14,6 +13,9 @@ from .protocol.codec import Json
 from .protocol.failures import Failure
 from .protocol.plan import Plan
 from .protocol.verdicts import Verdict
+
+if TYPE_CHECKING:
+    from threading import Thread
 
 _TIMEOUT = 20.0
 _LAST_WAIT = 2.0
@@ -27,7 +29,7 @@ class Notices:
         self._plan = plan
         self._url = secrets.get(plan.notify.url, "").strip() if plan.notify else ""
         self._spool = spool
-        self._posts: list[threading.Thread] = []
+        self._posts: list[Thread] = []
         self._troubles: list[str] = []
 
     def restarted(self, failure: Failure, attempt: int) -> None:
@@ -69,7 +71,7 @@ class Notices:
         self._posts = [post for post in self._posts if post.is_alive()]
         self._posts.append(threads.start(lambda: self._send(message, earlier)))
 
-    def _send(self, message: Json, earlier: list[threading.Thread]) -> None:
+    def _send(self, message: Json, earlier: list[Thread]) -> None:
         for post in earlier:  # So that they arrive in order, unless that one is stuck.
             post.join(_LAST_WAIT / 2)
         try:
