@@ -117,6 +117,8 @@ def test_lightning_finds_its_own_way_to_the_right_ranks(harness, launcher):
         missing("there is no .venv-examples: run tests/kit/make-examples-venv")
     harness.sandbox.write(
         "t.py",
+        # Lightning would try the MPI example's mpi4py, which aborts under any srun without PMIx.
+        "import sys; sys.modules['mpi4py'] = None\n"
         "from lightning.fabric import Fabric\n"
         "fabric = Fabric(accelerator='cpu', devices=2, strategy='ddp')\n"
         "fabric.launch()\n"
