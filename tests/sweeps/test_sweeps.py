@@ -5,8 +5,10 @@ import pytest
 
 import trainctl
 from trainctl import cancel_on_exit, sweep
+from trainctl.actions.sweeping import plan_sweep
 from trainctl.planning.resolve.written import Written
 from trainctl.planning.sweeps import expand
+from trainctl.runs.catalog import Catalog
 from trainctl.testing import eventually
 from trainctl.testing.harness import TARGET
 
@@ -226,3 +228,12 @@ def test_a_job_that_slurm_lets_go_too_early_does_not_start(harness):
     status = trainctl.find_run(second).wait(180)
     assert (status.state, status.reason) == ("cancelled", f"run {first} did not succeed")
     assert not (harness.shared / "started-second").exists()
+
+
+def test_a_sweeps_runs_share_one_discovery_and_one_snapshot(sandbox):
+
+    sandbox.recipe(run=["echo"])
+    written = Written(trainctl.load_recipe(), set={"env.N": "{n}"}, args=["{n}"])
+    first, *others = plan_sweep(written, {"n": [1, 2, 3]}, "id", Catalog(warn=print))
+    assert first.code and len(others) == 2
+    assert all(plan.site is first.site and plan.code is first.code for plan in others)

@@ -57,7 +57,8 @@ class Staging:
         job, node = settled.job, settled.keys["code"]
         unsent = [*unsent, *(secret.file for secret in job.secrets)]
         # Runs that differ only in output folders which are not here get one snapshot.
-        here = [path for path in unsent if path and os.path.lexists(path)]
+        # Each is looked for once, since the first snapshot may itself make the state folder.
+        here = [p for p in unsent if p and self.once(p, functools.partial(os.path.lexists, p))]
         return _once(
             self._snapshots,
             (job.code, node.folder, job.persist, job.secrets, here),
